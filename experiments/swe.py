@@ -56,7 +56,7 @@ class Config:
     networks: tuple[str, ...] = tuple(_PAPER)
     repeats: int = 30
     members: int = 5
-    steps: int = 1000
+    steps: int = 500
     bad_steps: int = 10
     batch_size: int = 32
     learning_rate: float = 0.01

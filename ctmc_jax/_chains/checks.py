@@ -11,14 +11,16 @@ from ctmc_jax._elimination.groups import Groups
 
 
 def valid_rows(
-    graph: Graph, rates: Amounts, initial: Amounts | None, finite: bool = False
+    graph: Graph, rates: Amounts, initial: Amounts | None, trust_rates: bool = False
 ) -> Bool[Array, " batch"]:
-    """Which rows are not `INVALID_INPUT`. That is quicker to say of rates taken to be `finite`."""
-    axes = tuple(range(graph.ndim))
-    if finite:
-        valid = rates.log | (jnp.where(graph.between, rates.values, 0).min(axes, initial=0) >= 0)
+    """Which rows are not `INVALID_INPUT`.
+
+    With `trust_rates` it does not look for illegal rates, and the caller must check their sum.
+    """
+    if trust_rates:
+        valid = jnp.ones(rates.values.shape[-1], bool)
     else:
-        valid = (rates.legal() | ~graph.between).all(axes)
+        valid = (rates.legal() | ~graph.between).all(tuple(range(graph.ndim)))
     if not rates.log:
         valid &= ~_is_transposed(graph, rates.rounded())
     if initial:
@@ -27,8 +29,13 @@ def valid_rows(
 
 
 def as_rates(number: type[Number], graph: Graph, given: Amounts, valid: Array) -> Number:
-    """The rates without loops. In wide numbers, those of an invalid row are constants."""
-    if number is Plain and not given.log and given.exponents is None:
+    """The rates without loops.
+
+    In plain numbers an illegal rate spoils their sum. In wide numbers, those of an invalid row are
+    constants.
+    """
+    if number is Plain and not given.log:
+        given = Amounts(jnp.where(given.values < 0, jnp.nan, given.values), given.exponents)
         return given.to(number).where(graph.between)
     legal = jnp.asarray(graph.between)
     if number is not Plain:

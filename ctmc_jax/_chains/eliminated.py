@@ -17,7 +17,7 @@ def kernel(
 ) -> tuple[Solution, Array]:
     """Solves a block of rows by elimination. See `map_rows`."""
     given, initial = inputs
-    valid = valid_rows(graph, given, initial, finite=number is Plain)
+    valid = valid_rows(graph, given, initial, trust_rates=number is Plain)
     rates = as_rates(number, graph, given, valid)
     ones = number.indicator(jnp.ones((graph.size, len(valid)), bool), rates.dtype)
     start = initial.where(valid[None]).to(number) if initial else ones
@@ -25,7 +25,7 @@ def kernel(
 
     status = jnp.where(limit.roots.sum(0) > 1, Status.NOT_UNIQUE, Status.OK)
     solution = Solution._of(graph, rates, limit.occupancy.normalised(), status, valid)
-    # Rates above 1 magnify an underflow at most twice over. This also catches NaN and ∞.
+    # Rates above 1 magnify an underflow at most twice over. This also catches illegal ones.
     total = rates.reshape(-1).sum()[None] + ones[:1]
     headroom = limit.headroom * (total * total).reciprocal().headroom()
     return solution, jnp.where(valid, headroom, 0)

@@ -6,8 +6,6 @@ the range of its type. `Plain` numbers are fast and can leave it. `Wide` numbers
 
 import abc
 import dataclasses
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -17,6 +15,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from ctmc_jax._elimination import floats
 from ctmc_jax._elimination.groups import IN_BOUNDS, Groups, Indices, take
 
 
@@ -71,6 +70,10 @@ class Number(abc.ABC):
     @abc.abstractmethod
     def __matmul__(self, other: Self) -> Self:
         """The product of `[i, k, batch]` and `[k, j, batch]`."""
+
+    def stored(self) -> Self:
+        """The same numbers, with a hint that they are worth working out once and keeping."""
+        return self
 
     def normalised(self) -> Self:
         """Scaled to sum to 1 over the first axis."""
@@ -154,7 +157,7 @@ class Plain(Number):
         return self.array
 
     def log(self) -> Array:
-        return _log(self.array)
+        return floats.log(self.array)
 
     def is_zero(self) -> Array:
         return self.array == 0
@@ -166,10 +169,12 @@ class Plain(Number):
         return jnp.where(bounded, array.min(0, initial=1), 0)
 
     def reciprocal(self) -> Self:
-        return type(self)(_reciprocal(self.array))
+        return type(self)(floats.reciprocal(self.array))
 
     def sum(self, over: int | Groups = 0) -> Self:
-        return type(self)(self.array.sum(over) if isinstance(over, int) else over.sum(self.array))
+        if isinstance(over, Groups):
+            return type(self)(over.sum(self.array))
+        return type(self)(floats.total(self.array, over))
 
     def __add__(self, other: Self) -> Self:
         return type(self)(self.array + other.array)
@@ -178,47 +183,7 @@ class Plain(Number):
         return type(self)(self.array * other.array)
 
     def __matmul__(self, other: Self) -> Self:
-        multiply = _thin_product if self.shape[1] <= 8 else _product
-        return type(self)(multiply(self.array, other.array))
+        return type(self)(floats.product(self.array, other.array))
 
-
-def _product(left: Array, right: Array) -> Array:
-    return jnp.einsum("ikb,kjb->ijb", left, right, precision="highest")
-
-
-@jax.custom_jvp
-def _thin_product(left: Array, right: Array) -> Array:
-    """One fused loop, vectorised over the batch, which beats many tiny products."""
-    terms = (left[:, k, None] * right[None, k] for k in range(left.shape[1]))
-    return functools.reduce(operator.add, terms)
-
-
-@_thin_product.defjvp
-def _thin_product_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    (left, right), (d_left, d_right) = primals, tangents
-    (height, inner, _), width = left.shape, right.shape[1]
-    if inner > 1 or max(height, width) > 32:
-        slope = _product(d_left, right) + _product(left, d_right)
-    else:
-        # A broadcast would transpose to a reduction, which on a CPU is ten times slower than the
-        # fused additions that a concatenation transposes to.
-        slope = lax.concatenate([d_left] * width, 1) * right
-        slope += left * lax.concatenate([d_right] * height, 0)
-    return _thin_product(left, right), slope
-
-
-# JAX's own rules for these two square the argument, which halves the range of their derivatives.
-
-
-@jax.custom_jvp
-def _reciprocal(x: Array) -> Array:
-    return 1 / x
-
-
-@jax.custom_jvp
-def _log(x: Array) -> Array:
-    return jnp.log(x)
-
-
-_reciprocal.defjvps(lambda dx, result, _: -(dx * result) * result)
-_log.defjvps(lambda dx, _, x: dx * _reciprocal(x))
+    def stored(self) -> Self:
+        return self.map(floats.stored)

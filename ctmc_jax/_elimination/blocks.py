@@ -46,7 +46,8 @@ def map_blocks(kernel: Kernel, arrays: Sequence[Array], batch_axes: int, cpu: bo
     arrays = [x.reshape(rows, *x.shape[batch_axes:]) for x in arrays]
     outputs = [lax.empty((rows, *output.shape), output.dtype) for output in kernel.outputs]
     if rows:
-        size = min(rows, _block_size(kernel.footprint, cpu))
+        matrices = any(x.ndim > 2 for x in arrays)
+        size = min(rows, _block_size(kernel.footprint, matrices, cpu))
         first, *others = _attempts(kernel, rows, arrays[0].dtype, cpu)
         if kernel.fused:
             outputs, headroom = kernel.fused(cpu, arrays)
@@ -59,13 +60,17 @@ def map_blocks(kernel: Kernel, arrays: Sequence[Array], batch_axes: int, cpu: bo
     return [x.reshape(*batch, *x.shape[1:]) for x in outputs]
 
 
-def _block_size(footprint: int, cpu: bool) -> int:
+def _block_size(footprint: int, matrices: bool, cpu: bool) -> int:
     """As many rows as fit a CPU's cache, or as an accelerator's memory can spare."""
     budget, most = (2**18, 1024) if cpu else (2**26, 2**20)
     rows = min(most, 2 ** int(math.log2(max(1, budget / footprint))))
-    # LLVM unrolls a loop over 32 rows or fewer where it should vectorise it. So spill out of the
-    # cache first, and then give up the batch axis altogether.
-    return rows if rows >= 64 or not cpu else 64 if footprint <= budget / 8 else 1
+    if rows >= 64 or not cpu:
+        return rows
+    # LLVM vectorises a loop over 64 rows far better than a shorter one, so first spill out of the
+    # cache. After that matrices go one by one, to be multiplied, and the rest by a vector's worth.
+    if footprint <= budget / 8:
+        return 64
+    return 1 if matrices or footprint > 8 * budget else 8
 
 
 def _attempts(kernel: Kernel, rows: int, dtype: jnp.dtype, cpu: bool) -> list[Attempt]:

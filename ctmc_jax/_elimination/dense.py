@@ -66,8 +66,8 @@ def substitute(occupancy: Number, sweeps: list[Factors]) -> Number:
     def substitute_panel(occupancy: Number, each: tuple[Array, Factors]) -> tuple[Number, None]:
         start, (inflow, sojourn, *_) = each
         size, width, _ = inflow.shape
-        arrivals = occupancy.window(start, width) + (occupancy[:size, None] * inflow).sum()
-        panel = (arrivals[None] @ sojourn)[0]
+        arrivals = occupancy.window(start, width)[None] + occupancy[None, :size] @ inflow
+        panel = (arrivals @ sojourn)[0]
         paste = lambda old, new: lax.dynamic_update_slice_in_dim(old, new, start, 0)  # noqa: E731
         return occupancy.map(paste, panel), None
 
@@ -97,10 +97,12 @@ def pass_on(rewards: Number, sweeps: list[Factors]) -> Number:
 
 def _sweeps(size: int, kept: int, number: type[Number]) -> Iterator[tuple[int, int, int]]:
     """Each sweep's matrix size, panel width and number of panels."""
+    # So little work is left below this size that saving some would not repay compiling a sweep.
+    tail = max(8, size // 4)
     while size > kept:
         width = 1 if size <= 32 else 8 if size <= 160 else 32 if size <= 400 else 64
         if number is Plain:
-            states = size - kept if size <= 8 else size // 3 if width > 1 else size // 2
+            states = size - kept if size <= tail else size // 3 if width > 1 else size // 2
         else:  # A sweep in wide numbers is slower to compile, and is seldom run.
             states = size - kept if size <= 12 else size // 2 if size <= 32 else size - 25
             width = 1 if size <= 32 else 8
@@ -126,6 +128,8 @@ def _sweep(
         rows = rates.window(start, width)
         inflow = rates.window(start, width, axis=1).where(remains[:, None])
         leaving = rows.where(remains[None])
+        if width > 1:
+            leaving = leaving.stored()
         exits = (leaving.where(label[None] != CLOCK) if border else leaving).sum(1)
         sojourn, outflow = _sojourn(rows.window(start, width, axis=1), exits)
         if border:

@@ -74,6 +74,7 @@ def read_evidence(number: type[Number], layout: Layout, inputs: Inputs, hard: bo
         legal = (given.rounded() > 0) & (given.rounded() < jnp.inf)
         temperature = legal_or_ones(given, legal.all(0)).rounded()
     odds, usable = _odds(number, layout, inputs, temperature, hard)
+    odds = odds.stored()
 
     def constant(values: np.ndarray) -> Number:
         numbers = number.of(jnp.asarray(values, dtype))

@@ -75,7 +75,9 @@ def test_a_generator_a_table_and_a_stochastic_matrix_agree_but_a_transpose_is_ca
     generator = rates - np.diag(rates.sum(1))
     for form in (rates, generator, np.eye(4) + generator / 5):
         assert_answer(cj.stationary(form), [0.5, 0.25, 0.125, 0.125])
-    for bad in (generator.T, -rates, rates + np.inf, rates * np.nan):
+    # The chain is irreducible without its negative rate, which is too small to spoil any sum.
+    negative = [rates + chain(4, f"0>2:{rate}") for rate in (-1e-3, -1e-60)]
+    for bad in (generator.T, -rates, *negative, rates + np.inf, rates * np.nan):
         assert_answer(cj.stationary(bad), [np.nan] * 4, cj.Status.INVALID_INPUT)
 
 
