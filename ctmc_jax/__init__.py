@@ -17,6 +17,7 @@ from ctmc_jax._ensemble.generator import generator
 from ctmc_jax._ensemble.scoring import Scores, reliability, score
 from ctmc_jax._report.comparison import comparison_table
 from ctmc_jax._report.plots import plot_coverage, plot_explanation
+from ctmc_jax._report.table import Table
 
 __all__ = [
     "Combination",
@@ -31,6 +32,7 @@ __all__ = [
     "Scores",
     "Solution",
     "Status",
+    "Table",
     "absorption_probabilities",
     "combine",
     "compare",

@@ -5,7 +5,7 @@ from jaxtyping import Array
 
 from ctmc_jax._chains.checks import as_rates, valid_rows
 from ctmc_jax._chains.graph import Graph
-from ctmc_jax._chains.solution import Solution
+from ctmc_jax._chains.solution import Solution, solution_of
 from ctmc_jax._elimination.amounts import Amounts
 from ctmc_jax._elimination.arithmetic import Number, Plain
 from ctmc_jax._elimination.solve import solve
@@ -24,7 +24,7 @@ def kernel(
     limit = solve(graph.pattern, graph.for_core(rates), start, ones)
 
     status = jnp.where(limit.roots.sum(0) > 1, Status.NOT_UNIQUE, Status.OK)
-    solution = Solution._of(graph, rates, limit.occupancy.normalised(), status, valid)
+    solution = solution_of(graph, rates, limit.occupancy.normalised(), status, valid)
     # Rates above 1 magnify an underflow at most twice over. This also catches illegal ones.
     total = rates.reshape(-1).sum()[None] + ones[:1]
     headroom = limit.headroom * (total * total).reciprocal().headroom()

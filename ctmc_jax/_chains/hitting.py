@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ctmc_jax._chains.checks import as_rates, crosses, scaled, valid_rows
 from ctmc_jax._chains.graph import Graph
 from ctmc_jax._chains.inputs import Chains, Rates
-from ctmc_jax._chains.probabilities import Probabilities
+from ctmc_jax._chains.probabilities import Probabilities, probabilities_of
 from ctmc_jax._elimination.amounts import Amounts, as_array, batch_shape
 from ctmc_jax._elimination.arithmetic import Number, Plain
 from ctmc_jax._elimination.rows import map_rows
@@ -167,7 +167,7 @@ def _absorption_kernel(
     headroom *= factor.reciprocal().headroom() * probs.where(~zero, 1).reshape(-1).headroom()
 
     by_state = probs.map(lambda array: array.swapaxes(0, 1))
-    return Probabilities._of(by_state, Status.OK, valid), jnp.where(valid & exact, headroom, 0)
+    return probabilities_of(by_state, Status.OK, valid), jnp.where(valid & exact, headroom, 0)
 
 
 def _until_stopped(

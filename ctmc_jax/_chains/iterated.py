@@ -16,7 +16,7 @@ from ctmc_jax._chains import inverses
 from ctmc_jax._chains.balance import JumpChain, solve_flows
 from ctmc_jax._chains.checks import as_rates, valid_rows
 from ctmc_jax._chains.graph import Graph
-from ctmc_jax._chains.solution import Solution
+from ctmc_jax._chains.solution import Solution, solution_of
 from ctmc_jax._elimination.amounts import Amounts
 from ctmc_jax._elimination.arithmetic import Number
 from ctmc_jax._elimination.groups import Groups
@@ -62,7 +62,7 @@ def kernel(
     flows, proved = jax.vmap(solve, 0, -1)(*(jnp.moveaxis(x, -1, 0) for x in (jumps, inside)))
     probs = (number.of(flows).where(inside) * holding).normalised()
     status = jnp.where(unique & proved, Status.OK, Status.NOT_CONVERGED)
-    solution = Solution._of(graph, rates, probs, status, valid)
+    solution = solution_of(graph, rates, probs, status, valid)
     narrowed = jax.tree.map(lambda x: x.astype(dtype) if x.dtype == longest else x, solution)
     return narrowed, jnp.ones(len(valid), dtype)
 

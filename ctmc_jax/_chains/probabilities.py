@@ -1,7 +1,6 @@
 """What `transient` and `absorption_probabilities` return."""
 
 import dataclasses
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -26,13 +25,13 @@ class Probabilities(HasStatus):
     log_probs: Float[Array, "..."]
     status: Int[Array, "*batch"]
 
-    @classmethod
-    def _of(cls, probs: Number, status: Array | Status, valid: Array) -> Self:
-        """A kernel's result, with the batch last."""
-        zero, shown = probs.is_zero(), jnp.broadcast_to(valid, probs.shape)
-        logs = jnp.where(zero, -jnp.inf, probs.where(~zero, 1).log())
-        return cls(
-            probs=jnp.where(shown, probs.value(), jnp.nan),
-            log_probs=jnp.where(shown, logs, jnp.nan),
-            status=jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32),
-        )
+
+def probabilities_of(probs: Number, status: Array | Status, valid: Array) -> Probabilities:
+    """A kernel's result, with the batch last."""
+    zero, shown = probs.is_zero(), jnp.broadcast_to(valid, probs.shape)
+    logs = jnp.where(zero, -jnp.inf, probs.where(~zero, 1).log())
+    return Probabilities(
+        probs=jnp.where(shown, probs.value(), jnp.nan),
+        log_probs=jnp.where(shown, logs, jnp.nan),
+        status=jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32),
+    )

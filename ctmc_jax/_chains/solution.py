@@ -1,7 +1,6 @@
 """What `stationary` returns, whichever solver found it."""
 
 import dataclasses
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -31,17 +30,17 @@ class Solution(HasStatus):
     status: Int[Array, "*batch"]
     residual: Float[Array, "*batch"]
 
-    @classmethod
-    def _of(cls, graph: Graph, rates: Number, probs: Number, status: Array, valid: Array) -> Self:
-        """A kernel's result, with the batch last."""
-        return cls(
-            probs=jnp.where(valid[None], probs.value(), jnp.nan),
-            log_probs=jnp.where(valid[None], probs.log(), jnp.nan),
-            status=jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32),
-            residual=jnp.where(
-                valid, _residual(graph, *lax.stop_gradient((rates, probs))), jnp.nan
-            ),
-        )
+
+def solution_of(
+    graph: Graph, rates: Number, probs: Number, status: Array, valid: Array
+) -> Solution:
+    """A kernel's result, with the batch last."""
+    return Solution(
+        probs=jnp.where(valid[None], probs.value(), jnp.nan),
+        log_probs=jnp.where(valid[None], probs.log(), jnp.nan),
+        status=jnp.where(valid, status, Status.INVALID_INPUT).astype(jnp.int32),
+        residual=jnp.where(valid, _residual(graph, *lax.stop_gradient((rates, probs))), jnp.nan),
+    )
 
 
 def _residual(graph: Graph, rates: Number, probs: Number) -> Float[Array, " batch"]:

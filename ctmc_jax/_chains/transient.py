@@ -20,7 +20,7 @@ from jaxtyping import Array, Int
 from ctmc_jax._chains.checks import as_rates, crosses, valid_rows
 from ctmc_jax._chains.graph import Graph
 from ctmc_jax._chains.inputs import Chains, Rates
-from ctmc_jax._chains.probabilities import Probabilities
+from ctmc_jax._chains.probabilities import Probabilities, probabilities_of
 from ctmc_jax._elimination.amounts import Amounts, as_array, batch_shape
 from ctmc_jax._elimination.arithmetic import Number, Plain
 from ctmc_jax._elimination.rows import map_rows
@@ -106,7 +106,7 @@ def _kernel(
     probs = _stochastic(probs)
 
     status = jnp.where(halvings - singly > _RUN**2, Status.NOT_CONVERGED, Status.OK)
-    result = jax.vmap(Probabilities._of, (0, None, 0))(probs, status, valid[None] & usable)
+    result = jax.vmap(probabilities_of, (0, None, 0))(probs, status, valid[None] & usable)
     if number is not Plain:
         return result, probs.reshape(-1).headroom()
     # A zero is not an underflow if no mass starts in it, and no state with mass has a rate to it.

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array
 
 from ctmc_jax._elimination.arithmetic import Number, Plain
-from ctmc_jax._elimination.plan import CLOCK, OUTSIDE
+from ctmc_jax._elimination.plan import CLOCK, OUTSIDE, PANEL
 
 
 class Factors(NamedTuple):
@@ -55,6 +55,11 @@ def eliminate(rates: Number, kept: int, border: int) -> list[Factors]:
         rates, pending, factors = _sweep(rates, pending, width, panels, border)
         sweeps.append(factors)
     return sweeps[::-1]
+
+
+def eliminate_panels(rates: Number, panels: int, border: int) -> list[Factors]:
+    """Eliminates that many whole panels in one sweep, which is slower but compiles sooner."""
+    return [_sweep(rates, None, PANEL, panels, border)[-1]]
 
 
 def substitute(occupancy: Number, sweeps: list[Factors]) -> Number:

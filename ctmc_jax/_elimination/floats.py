@@ -18,7 +18,7 @@ def total(array: Float[Array, "... batch"], axis: int) -> Float[Array, "... batc
     if 0 < array.shape[axis] <= _FEW_TERMS:
         return functools.reduce(operator.add, jnp.unstack(array, axis=axis))
     if array.shape[-1] == 1:  # Only the last axis is vectorised, however short it is.
-        return array[..., 0].sum(axis)[..., None]
+        return array[..., 0].sum(axis % array.ndim)[..., None]
     return array.sum(axis)
 
 

@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float
 
 from ctmc_jax._elimination import dense, sparse
 from ctmc_jax._elimination.arithmetic import Number, Plain
-from ctmc_jax._elimination.plan import OUTSIDE, PANEL, Pattern, Plan
+from ctmc_jax._elimination.plan import OUTSIDE, Pattern, Plan
 
 
 class Limit(NamedTuple):
@@ -152,7 +152,7 @@ def _eliminate(pattern: Pattern | None, rates: Number, border: list[Number]) -> 
         matrix = slots[: plan.dense**2].reshape(plan.dense, plan.dense)
     kept = len(border) or 1
     if plan and plan.panels:
-        sweeps = [dense._sweep(matrix, None, PANEL, plan.panels, len(border))[-1]]
+        sweeps = dense.eliminate_panels(matrix, plan.panels, len(border))
     else:
         sweeps = dense.eliminate(matrix, kept, len(border))
     return _Eliminated(plan, len(border), steps, sweeps, rates.zeros(kept))

@@ -12,7 +12,14 @@ from rich.text import Text
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Cells of plain text. The first `labels` columns align left, and the rest right."""
+    """Cells of plain text.
+
+    Attributes:
+        title: What the table shows.
+        header: Each column's name.
+        rows: The cells, row by row.
+        labels: How many of the first columns align left. The rest align right.
+    """
 
     title: str
     header: Sequence[str]
