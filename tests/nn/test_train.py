@@ -127,6 +127,14 @@ def test_it_matches_a_plain_flax_loop():
     np.testing.assert_allclose(ours(batches(9)), model(batches(9)), atol=1e-5)
 
 
+def test_a_second_run_goes_on_with_the_optimizer_s_momentum():
+    model = Scalar()
+    optimizer = nnx.Optimizer(model, optax.sgd(0.5, momentum=0.5), wrt=nnx.Param)
+    for _ in range(2):
+        nn.train(model, optimizer, distance, lambda step: 1.0, steps=1)
+    assert (model.value[...], optimizer.step[...]) == (0.5 + 0.5 * (0.5 + 0.5), 2)
+
+
 def test_evaluation_runs_in_inference_mode_and_does_not_disturb_the_run(finished):
     def meddle(model):
         assert model.dropout.deterministic
@@ -263,10 +271,11 @@ def test_a_non_finite_step_moves_only_the_random_streams(poison):
     assert after != before
 
 
-def test_a_finite_loss_with_an_infinite_gradient_is_skipped():
+@pytest.mark.parametrize("loss", [lambda x: x**0.5, lambda x: x + np.inf], ids=["gradient", "loss"])
+def test_a_step_is_skipped_if_just_one_of_its_loss_and_gradient_is_infinite(loss):
     model = Scalar()
     with pytest.warns(RuntimeWarning, match="2 of 2 steps were not finite"):
-        result = nn.train(model, HALVING, lambda model, _: model.value[...] ** 0.5, float, steps=2)
+        result = nn.train(model, HALVING, lambda model, _: loss(model.value[...]), float, steps=2)
     assert (result.skipped, model.value[...], result.log[-1]["training"]) == (2, 0, {})
 
 
