@@ -3,15 +3,12 @@
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
-from jax.typing import ArrayLike
 
 import ctmc_jax as cj
 from ctmc_jax._report.table import Table
 from experiments.data.dataset import Dataset
 from experiments.report import spread
-from experiments.scoring import Scores, measure
-
-Logits = Mapping[str, np.ndarray]
+from experiments.scoring import Logits, Scores, measure, weightings
 
 
 def replace_by_noise(pool: Sequence[Logits], noisy: Collection[int], seed: int) -> list[Logits]:
@@ -29,18 +26,10 @@ def replace_by_noise(pool: Sequence[Logits], noisy: Collection[int], seed: int) 
 
 def weigh(coverage: cj.Coverage, pool: Sequence[Logits], dataset: Dataset) -> dict[str, Scores]:
     """Test scores of CTMC as it is, and with what can be learnt from the validation rows."""
-    validation, test = ([logits[name] for logits in pool] for name in ("validation", "test"))
-    fitted = cj.fit(coverage, dataset.validation.labels, logits=validation)
-    options: dict[str, dict[str, ArrayLike]] = {
-        "plain": {"weights": np.ones(len(pool), np.float32)},
-        "F1-weighted": {
-            "weights": cj.reliability(coverage, dataset.validation.labels, logits=validation)
-        },
-        "fitted": {"weights": fitted.weights, "temperature": fitted.temperature},
-    }
+    test = [logits["test"] for logits in pool]
     return {
-        name: measure(coverage, test, dataset.test.labels, "ctmc", **chosen)
-        for name, chosen in options.items()
+        name: measure(coverage, test, dataset.test.labels, "ctmc", **options)
+        for name, options in weightings(coverage, pool, dataset, "ctmc").items()
     }
 
 

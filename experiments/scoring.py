@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from jax.typing import ArrayLike
 
 import ctmc_jax as cj
 from ctmc_jax._report.figure import new_figure
 from ctmc_jax._report.table import Table
-from experiments.data.dataset import Rows
+from experiments.data.dataset import Dataset, Rows
 from experiments.errors import UsageError
 from experiments.report import spread
 
@@ -21,6 +22,8 @@ RULES = ("ctmc", *BASELINES, "trace", "cross-entropy", "least-squares")
 
 # One seed's measurements: errors, that of calibration too, in percent, and the log loss in nats.
 Scores = dict[str, float]
+# A member's logits, by split.
+Logits = Mapping[str, np.ndarray]
 
 
 @dataclasses.dataclass
@@ -119,6 +122,19 @@ def check_connected(coverage: cj.Coverage, ensembles: Mapping[str, Sequence[int]
                 f"Ensemble {name!r} falls into {parts} parts that share no class, but must be "
                 "connected. Add a classifier that overlaps them."
             )
+
+
+def weightings(
+    coverage: cj.Coverage, pool: Sequence[Logits], dataset: Dataset, rule: str
+) -> dict[str, dict[str, ArrayLike]]:
+    """Options for `combine`: equal weights, and what can be learnt from the validation rows."""
+    logits, labels = [each["validation"] for each in pool], dataset.validation.labels
+    fitted = cj.fit(coverage, labels, logits=logits, rule=rule)
+    return {
+        "plain": {"weights": np.ones(len(pool), np.float32)},
+        "F1-weighted": {"weights": cj.reliability(coverage, labels, logits=logits)},
+        "fitted": {"weights": fitted.weights, "temperature": fitted.temperature},
+    }
 
 
 def measure(

@@ -15,7 +15,7 @@ from experiments.data.loading import Data
 from experiments.errors import UsageError, require
 from experiments.members import Member, Recipe
 from experiments.report import Report, spread
-from experiments.scoring import RULES, Comparison, check_connected
+from experiments.scoring import RULES, Comparison, Logits, check_connected
 from experiments.store import Store
 
 # Specialists, their top-1 error under CTMC, and the general classifier's.
@@ -125,7 +125,7 @@ def _named(config: Config) -> dict[str, list[int]]:
 
 
 def _intervals(
-    coverage: cj.Coverage, pool: Sequence[noise.Logits], dataset: Dataset, rules: Sequence[str]
+    coverage: cj.Coverage, pool: Sequence[Logits], dataset: Dataset, rules: Sequence[str]
 ) -> Table:
     """What is owed to the choice of test images, which the spread over seeds does not show."""
     compared = cj.compare(

@@ -18,7 +18,7 @@ _CONFIG = Format("ctmc_jax experiment", 1)
 _CONFIG_NAME = "config.json"
 _KEPT = Format("ctmc_jax experiment outputs", 1)
 # Settings that choose among members, and change none.
-_NOT_OF_MEMBERS = {"subsets", "seeds", "rules", "noisy", "repeats"}
+_NOT_OF_MEMBERS = {"subsets", "seeds", "rules", "noisy", "repeats", "networks", "members"}
 
 
 class Store:

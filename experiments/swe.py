@@ -16,8 +16,8 @@ from experiments.data.dataset import Dataset
 from experiments.data.loading import Data
 from experiments.errors import require
 from experiments.members import Member, Recipe
-from experiments.noise import Logits
 from experiments.report import Report
+from experiments.scoring import Logits, weightings
 from experiments.store import Store
 
 if TYPE_CHECKING:
@@ -66,6 +66,22 @@ class Config:
         require(self, "networks", known, f"some of {', '.join(_PAPER)}")
         for name, least in {"repeats": 2, "members": 2, "steps": 1, "bad_steps": 1}.items():
             require(self, name, getattr(self, name) >= least, f"{least} or more")
+        require(self, "bad_steps", self.bad_steps <= self.steps, f"at most steps, {self.steps}")
+        require(self.data, "name", self.data.name == "mnist", "'mnist' for a LeNet")
+        require(self.data, "trunk", not self.data.trunk, "empty for a LeNet")
+        self.recipe(self.networks[0])  # which checks the rest
+
+    def recipe(self, network: Any) -> Recipe:
+        """How a sound member is trained."""
+        return Recipe(
+            network,
+            "adamw",
+            self.learning_rate,
+            weight_decay=0.0,
+            batch_size=self.batch_size,
+            steps=self.steps,
+            checkpoints=False,
+        )
 
 
 def run(config: Config, dataset: Dataset, store: Store) -> Report:
@@ -157,18 +173,9 @@ def tables(results: Results) -> dict[str, Table]:
     }
 
 
-def _members(config: Config, network: Any, repeat: int, classes: Sequence[int]) -> list[Member]:
+def _members(config: Config, network: str, repeat: int, classes: Sequence[int]) -> list[Member]:
     """One ensemble's members, and then the one that is stopped early."""
-    recipe = Recipe(
-        network,
-        "adamw",
-        config.learning_rate,
-        weight_decay=0.0,
-        batch_size=config.batch_size,
-        steps=config.steps,
-        checkpoints=False,
-    )
-    folder = f"{network}/repeat-{repeat}"
+    recipe, folder = config.recipe(network), f"{network}/repeat-{repeat}"
     return [
         *(Member(f"{folder}/member-{k}", classes, recipe) for k in range(config.members)),
         Member(f"{folder}/early", classes, dataclasses.replace(recipe, steps=config.bad_steps)),
@@ -178,19 +185,19 @@ def _members(config: Config, network: Any, repeat: int, classes: Sequence[int]) 
 def _measure(pool: Sequence[Logits], dataset: Dataset, _: object) -> dict[str, Any]:
     """The test F1 of each way to merge the pool, and of its last member alone."""
     coverage = cj.Coverage([range(dataset.num_classes)] * len(pool))
-    validation, test = ([logits[split] for logits in pool] for split in ("validation", "test"))
-    fitted = cj.fit(coverage, dataset.validation.labels, logits=validation, rule="mean")
+    test = [logits["test"] for logits in pool]
+    learnt = weightings(coverage, pool, dataset, "mean")
 
-    def f1(rule: str = "mean", **options: Any) -> Any:
+    def f1(rule: str, **options: Any) -> Any:
         result = cj.combine(coverage, logits=test, rule=rule, **options)
         return cj.score(result, dataset.test.labels).macro_f1
 
     return {
-        "last": f1(weights=np.eye(len(pool), dtype=np.float32)[-1]),
+        "last": f1("mean", weights=np.eye(len(pool), dtype=np.float32)[-1]),
         "vote": f1("vote"),
-        "mean": f1(weights=np.ones(len(pool), np.float32)),
-        "SWE": f1(weights=cj.reliability(coverage, dataset.validation.labels, logits=validation)),
-        "fitted": f1(weights=fitted.weights, temperature=fitted.temperature),
+        "mean": f1("mean", **learnt["plain"]),
+        "SWE": f1("mean", **learnt["F1-weighted"]),
+        "fitted": f1("mean", **learnt["fitted"]),
     }
 
 

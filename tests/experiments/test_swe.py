@@ -7,6 +7,7 @@ import scipy.stats
 from flax import nnx
 from sklearn.metrics import f1_score
 
+import ctmc_jax as cj
 from experiments import __main__ as command
 from experiments import members, swe
 from experiments.data.loading import load
@@ -36,7 +37,7 @@ def test_the_smoke_preset_goes_from_archive_to_table_and_is_not_trained_twice(
         return f1_score(dataset.splits[split].labels, scores.argmax(axis=1), average="macro")
 
     pools = [
-        [dict(np.load(path)) for path in tmp_path.glob(f"lenet-b/repeat-{repeat}/member-*.npz")]
+        [dict(np.load(tmp_path / f"lenet-b/repeat-{repeat}/member-{k}.npz")) for k in range(3)]
         for repeat in range(2)
     ]
     assert len({logits["test"].tobytes() for pool in pools for logits in pool}) == 6
@@ -48,6 +49,21 @@ def test_the_smoke_preset_goes_from_archive_to_table_and_is_not_trained_twice(
             "mean": probs.mean(axis=0),
             "SWE": np.tensordot(weights, probs, 1),
         }
+        fitted = cj.fit(
+            cj.Coverage([range(10)] * 3),
+            dataset.validation.labels,
+            logits=[logits["validation"] for logits in pool],
+            rule="mean",
+        )
+        tempered = [
+            scipy.special.softmax(logits["test"] / temperature, axis=1)
+            for logits, temperature in zip(pool, np.asarray(fitted.temperature), strict=True)
+        ]
+        expected["fitted"] = np.tensordot(fitted.weights, tempered, 1)
+        early = np.load(tmp_path / f"lenet-b/repeat-{repeat}/early.npz")["test"]
+        with_early = probs[:-1].sum(axis=0) + scipy.special.softmax(early, axis=1)
+        spoilt = measured["lenet-b, one stopped early"]["mean"][repeat]
+        assert spoilt == pytest.approx(f1("test", with_early), abs=2e-6)
         for name, scores in expected.items():
             assert sound[name][repeat] == pytest.approx(f1("test", scores), abs=2e-6)
     assert sound["SWE"] != sound["mean"]
@@ -55,6 +71,15 @@ def test_the_smoke_preset_goes_from_archive_to_table_and_is_not_trained_twice(
     monkeypatch.delattr(members, "train")
     command.main(line)
     assert (tmp_path / "tables.md").read_text() == tables
+
+
+@pytest.mark.parametrize(
+    "flag", ["--batch-size 0", "--bad-steps 9999", "--data.name cifar100", "--data.trunk x"]
+)
+def test_a_bad_setting_is_refused_before_any_data_is_read(flag, monkeypatch):
+    monkeypatch.delattr(command, "load")
+    with pytest.raises(SystemExit, match=f"is '?{flag.split()[1]}'?, but must be"):
+        command.main(["swe", *flag.split()])
 
 
 def test_wins_and_intervals_are_paired():
