@@ -1,4 +1,4 @@
-"""Writes the files behind the memory figure in docs/files.md: `python million.py FOLDER`.
+"""`python -m benchmarks.million FOLDER` writes the files behind docs/files.md's memory figure.
 
 Every classifier is a restriction of one distribution, so the merged row for an id is known: its top
 class is the id's number modulo 100.
@@ -14,18 +14,19 @@ import pyarrow.csv
 ROWS, CLASSES = 1_000_000, 100
 
 
-def main(folder):
+def main(folder: Path) -> None:
+    """Writes two tables and two archives, each with its rows in another order."""
     rng = np.random.default_rng(0)
     ids = np.array([f"images/validation/sample-{row:07}.jpg" for row in range(ROWS)])
     names = np.array([f"class{i:02}" for i in range(CLASSES)])
     logits = 3 * rng.standard_normal((ROWS, CLASSES), np.float32)
     logits[np.arange(ROWS), np.arange(ROWS) % CLASSES] = logits.max(1) + 1
 
-    def shuffled(columns):
+    def shuffled(columns: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rows = rng.permutation(ROWS)
         return ids[rows], names[columns], logits[rows, columns]
 
-    def write_table(name, columns):
+    def write_table(name: str, columns: slice) -> None:
         own, classes, values = shuffled(columns)
         probs = np.exp(values) / np.exp(values).sum(1, keepdims=True)
         pyarrow.csv.write_csv(pa.table([own, *probs.T], ["id", *classes]), folder / name)
