@@ -24,6 +24,7 @@ GROUPS: list[Group] = [
 
 _CHECKOUT = Path(__file__).parent.parent
 _PUBLISHED = "benchmarks/results/cpu.json"
+_NOISY = 0.25
 
 
 def main(arguments: Sequence[str] | None = None, checkout: Path = _CHECKOUT) -> None:
@@ -51,6 +52,12 @@ def main(arguments: Sequence[str] | None = None, checkout: Path = _CHECKOUT) -> 
         for table in report.tables(groups, fresh).values():
             table.show()
         print(f"The measurements are in {path}.", file=sys.stderr)
+        if noisy := _noisy(fresh):
+            print(
+                f"Timings vary by over {_NOISY:.0%} in {', '.join(noisy)}, so their ratios are "
+                "rough. Is the machine busy?",
+                file=sys.stderr,
+            )
         if failures := _failures(fresh):
             sys.exit(f"Wrong or broken: {'; '.join(failures)}.")
 
@@ -85,6 +92,15 @@ def _run(
             print(f"{group.name}/{case.name}: {time.perf_counter() - start:.0f} s", file=sys.stderr)
             advance()
     return fresh
+
+
+def _noisy(measured: results.Results) -> list[str]:
+    return [
+        f"{group}/{name}"
+        for group, cases in measured.items()
+        for name, result in cases.items()
+        if any(each.spread > _NOISY for each in result.measurements)
+    ]
 
 
 def _failures(measured: results.Results) -> list[str]:

@@ -43,8 +43,7 @@ def timing(measurement: Measurement | None) -> str:
     """The median time of a row, ± half the interquartile range."""
     if not measurement:
         return NOTHING
-    low, high = np.percentile(measurement.timings, [25, 75])
-    return f"{duration(measurement.seconds)} ± {(high - low) / 2 / measurement.seconds:.0%}"
+    return f"{duration(measurement.seconds)} ± {measurement.spread:.0%}"
 
 
 def relative_error(measurement: Measurement | None) -> str:

@@ -1,5 +1,6 @@
 """The ratios that sum up a run. Each that compares contenders is from one interleaved case."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 
@@ -20,6 +21,12 @@ def tables(results: Results) -> dict[str, Table]:
         "headline-scale": _scale(results),
     }
     return {name: table for name, table in found.items() if table.rows and table.header[1:]}
+
+
+def brief(headline: Table) -> Table:
+    """The few lines of the first summary that the README shows."""
+    wanted = ("Time a row", "Speed-up", "Relative error")
+    return dataclasses.replace(headline, rows=[r for r in headline.rows if r[0].startswith(wanted)])
 
 
 def _workloads(results: list[Result]) -> Table:

@@ -28,7 +28,10 @@ def publish(groups: Sequence[Group], results: Results, checkout: Path) -> None:
     for group in groups:
         if own := in_order(results, group.name):
             figures |= group.figures(own)
-    redraw(checkout, "benchmarks", tables(groups, results), figures)
+    found = tables(groups, results)
+    if "headline" in found:
+        found["brief"] = headline.brief(found["headline"])
+    redraw(checkout, "benchmarks", found, figures)
 
 
 def _environment(results: Results) -> Table:

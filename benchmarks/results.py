@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ctmc_jax._storage import Format
 
 _FORMAT = Format("ctmc_jax benchmark results", 1)
@@ -59,6 +61,12 @@ class Measurement:
     def seconds(self) -> float:
         """The median time of a row."""
         return statistics.median(self.timings)
+
+    @property
+    def spread(self) -> float:
+        """Half the interquartile range of the timings, as a share of their median."""
+        low, high = np.percentile(self.timings, [25, 75])
+        return (high - low) / 2 / self.seconds
 
 
 @dataclasses.dataclass(frozen=True)

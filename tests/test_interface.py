@@ -46,3 +46,8 @@ def interface():
 def test_the_interface_is_the_pinned_one():
     pinned = Path(__file__).with_name("interface.txt").read_text(encoding="utf-8")
     assert list(interface()) == pinned.splitlines()
+
+
+def test_the_api_page_lists_every_name():
+    page = (Path(__file__).parents[1] / "docs" / "api.md").read_text(encoding="utf-8")
+    assert [name for name in [*cj.__all__, *nn.__all__] if f"`{name}`" not in page] == []

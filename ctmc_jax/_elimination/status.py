@@ -3,6 +3,7 @@
 import enum
 from typing import ClassVar, Self
 
+import jax
 import numpy as np
 from jaxtyping import Array, Int
 
@@ -43,6 +44,11 @@ class HasStatus:
 
     def check(self) -> Self:
         """Returns the result if every row is `OK`, and else raises `ValueError`. Not for `jit`."""
+        if isinstance(self.status, jax.core.Tracer):
+            raise TypeError(
+                "check() needs the statuses' values, which are not known under jit or vmap. Return "
+                "the result and check it outside, or mask rows by `status`."
+            )
         status = np.asarray(self.status)
         problems = []
         for code, cause in ({Status.INVALID_INPUT: self._invalid} | _CAUSES).items():

@@ -35,7 +35,10 @@ class Table:
             )
         for row in self.rows:
             table.add_row(*map(Text, row))
-        rich.console.Console().print(table)
+        console = rich.console.Console()
+        if not console.is_terminal:  # A file has no edge at which to break words.
+            console.width = 10_000
+        console.print(table)
 
     def markdown(self) -> str:
         """The table under its title, with any markup in the cells escaped."""

@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from ctmc_jax._storage import Format, PathLike
-from ctmc_jax.nn._identity import differences
+from ctmc_jax.nn._identity import differences, domains
 from ctmc_jax.nn._layout import Layout, arrays_of, is_key, is_on_mesh
 
 Model = TypeVar("Model", bound=nnx.Module)
@@ -37,7 +37,7 @@ class RunDirectory:
         self._metrics = self.path / "metrics.json"
         self._checkpoints = self.path / "checkpoints"
 
-    def claim(self, identity: Mapping[str, Any]) -> None:
+    def claim(self, model: nnx.Module, identity: Mapping[str, Any]) -> None:
         """Marks the directory as this run's, or raises if it is another's."""
         taken = [path.name for path in (self._metrics, self._checkpoints) if path.exists()]
         if self._run.exists():
@@ -47,13 +47,27 @@ class RunDirectory:
                     f"{', '.join(changed).replace('_', ' ')}. Choose another directory or, to "
                     "resume, build the model and the optimizer afresh as that run did."
                 )
+            self.check_domains(model)
         elif taken:
             raise ValueError(
                 f"{self.path} holds {' and '.join(taken)} but no run.json, so this run would "
                 "overwrite something else. Choose another directory."
             )
         elif jax.process_index() == 0:
-            _RUN.save_json(self._run, identity)
+            _RUN.save_json(self._run, {**identity, "domains": domains(model)})
+
+    def check_domains(self, model: nnx.Module) -> None:
+        """Raises if the model would give the stored members' outputs to other classes."""
+        stored = _RUN.load_json(self._run).get("domains", []) if self._run.exists() else []
+        # Other numbers of members or of outputs show in the checkpoint's shapes.
+        for k, pair in enumerate(zip(stored, domains(model), strict=False)):
+            for column, (was, now) in enumerate(zip(*pair, strict=False)):
+                if was != now:
+                    raise ValueError(
+                        f"In {self.path}, output {column} of member {k} was trained as class "
+                        f"{was!r}, but this model has {now!r} there. Give the coverage that it "
+                        "was trained with, which run.json lists."
+                    )
 
     def history(self) -> History:
         return History(**_METRICS.load_json(self._metrics)) if self._metrics.exists() else History()
@@ -98,8 +112,8 @@ def load_best(model: Model, directory: PathLike) -> Model:
     """The best checkpoint that `train` kept in `directory`, ready for inference.
 
     Args:
-        model: A module of the architecture that was trained. It is left as it is, and may be
-            abstract (from `nnx.eval_shape`) if all its arrays are in variables.
+        model: A module of the architecture and coverage that were trained. It is left as it is,
+            and may be abstract (from `nnx.eval_shape`) if all its arrays are in variables.
         directory: A run's directory. The run need not have finished.
 
     Returns:
@@ -109,6 +123,7 @@ def load_best(model: Model, directory: PathLike) -> Model:
     history = store.history()
     if not history.log:
         raise FileNotFoundError(f"{store.path} holds no checkpoint. Give a directory of `train`.")
+    store.check_domains(model)
     restored = store.restore(history.best_step, {"model": arrays_of(model)})
     return Layout.of(model).for_inference(restored["model"])
 

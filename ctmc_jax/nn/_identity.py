@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 
 from ctmc_jax.nn._layout import arrays_of, is_key
+from ctmc_jax.nn._module import Ensemble
 
 # Accelerators multiply in reduced precision, so a loss moves a little from one to another.
 _TOLERANCE = 2e-3
@@ -38,6 +39,12 @@ def hyperparameters(model: nnx.Module, optimizer: nnx.Optimizer) -> list[float]:
     values = {*_literals(update.jaxpr), *(float(np.real(x)) for x in scalars)}
     # Zeros and ones come and go with the version of JAX.
     return sorted({value for value in values if np.isfinite(value)} - {0, 1, -1})
+
+
+def domains(model: nnx.Module) -> list[list[str]]:
+    """The classes of each member of each ensemble in the model, in the order of its outputs."""
+    ensembles = (module for _, module in nnx.iter_modules(model) if isinstance(module, Ensemble))
+    return [list(map(str, domain)) for each in ensembles for domain in each.coverage.domains]
 
 
 def differences(stored: Mapping[str, Any], given: Mapping[str, Any]) -> list[str]:

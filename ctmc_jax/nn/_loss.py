@@ -34,7 +34,7 @@ def cross_entropy(
     """
     scores = result.log_probs if isinstance(result, Combination) else jnp.asarray(result)
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
-    targets, wanted = _read_targets(jnp.asarray(targets), scores)
+    targets, wanted = _read_targets(_as_numbers(targets), scores)
     if where is not None:
         wanted &= _read_mask(jnp.asarray(where), wanted.shape)
     counted = wanted
@@ -47,6 +47,15 @@ def cross_entropy(
     log_probs = jnp.where((targets == 0) & jnp.isneginf(log_probs), 0, log_probs)
     loss = jnp.sum(targets * -log_probs) / jnp.maximum(counted.sum(), 1).astype(scores.dtype)
     return jnp.where(wanted.any() & ~counted.any(), jnp.nan, loss)
+
+
+def _as_numbers(targets: ArrayLike) -> Array:
+    try:
+        return jnp.asarray(targets)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            "targets must be an array of numbers. Coverage.encode turns labels into indices."
+        ) from error
 
 
 def _read_targets(

@@ -109,6 +109,7 @@ def train(
     if store:
         stepped, outcome = take_step(_copy(state), first_batch)
         store.claim(
+            model,
             {
                 "steps": int(steps),
                 "initial_state": digest(state),
@@ -117,7 +118,7 @@ def train(
                 "first_batch": digest(first_batch),
                 "first_loss": float(outcome.metrics["loss"]),
                 "use_of_evaluate": evaluate is not None,
-            }
+            },
         )
         history = store.history()
         if history.log:

@@ -48,6 +48,11 @@ def test_vmap_hands_the_solver_the_whole_batch():
     assert program(jax.vmap(solve)) == program(solve)
 
 
+def test_a_check_under_jit_says_what_to_do():
+    with pytest.raises(TypeError, match="check it outside"):
+        jax.eval_shape(lambda rates: cj.stationary(rates).check(), np.ones((2, 2), np.float32))
+
+
 def test_equal_coverages_share_one_compilation():
     traces = []
 

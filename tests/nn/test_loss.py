@@ -96,3 +96,8 @@ def test_narrow_types_are_widened():
 def test_mistaken_shapes_and_types_are_named(targets, where, error, message):
     with pytest.raises(error, match=re.escape(message)):
         nn.cross_entropy(np.zeros((4, 3)), targets, where)
+
+
+def test_labels_that_are_not_encoded_are_named():
+    with pytest.raises(TypeError, match=r"Coverage\.encode"):
+        nn.cross_entropy(np.zeros((2, 3)), np.array(["cat", "dog"]))

@@ -9,7 +9,7 @@ import optax
 import pytest
 from flax import nnx
 
-from ctmc_jax import _storage, nn
+from ctmc_jax import Coverage, _storage, nn
 
 STEPS = 6
 ADAM = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.05, 2, STEPS))
@@ -176,6 +176,24 @@ def test_an_abstract_model_loads_and_meets_a_sharded_batch(finished):
 def test_loading_into_another_architecture_is_refused(finished, other):
     with pytest.raises(ValueError, match=r"another architecture: .*(hidden|dropout)"):
         nn.load_best(nnx.eval_shape(other), finished[0])
+
+
+def test_members_whose_classes_have_moved_neither_load_nor_resume(tmp_path):
+    def build(first):
+        members = [nnx.Linear(1, 2, rngs=nnx.Rngs(0)) for _ in range(2)]
+        return nnx.Sequential(nn.Ensemble(members, Coverage([["dog", "owl"], first])))
+
+    def loss(model, x):
+        return sum(model.layers[0].logits(x)).sum()
+
+    def train(model):
+        nn.train(model, HALVING, loss, lambda step: np.ones(1), steps=0, directory=tmp_path)
+
+    train(build(["cat", "dog"]))
+    nn.load_best(nnx.eval_shape(lambda: build(["cat", "dog"])), tmp_path)
+    for use in (train, lambda model: nn.load_best(model, tmp_path)):
+        with pytest.raises(ValueError, match="output 0 of member 1 was trained as class 'cat'"):
+            use(build(["dog", "cat"]))
 
 
 def test_loading_from_an_empty_directory_says_so(tmp_path):
