@@ -25,7 +25,7 @@ def tables(results: Results) -> dict[str, Table]:
 
 def brief(headline: Table) -> Table:
     """The few lines of the first summary that the README shows."""
-    wanted = ("Time a row", "Speed-up", "Relative error")
+    wanted = ("Time a row", "Speed-up", "Scale 30", "Relative error")
     return dataclasses.replace(headline, rows=[r for r in headline.rows if r[0].startswith(wanted)])
 
 

@@ -1,6 +1,7 @@
 """A run's directory: its identity, its metrics log and its Orbax checkpoints."""
 
 import dataclasses
+import itertools
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -59,9 +60,11 @@ class RunDirectory:
     def check_domains(self, model: nnx.Module) -> None:
         """Raises if the model would give the stored members' outputs to other classes."""
         stored = _RUN.load_json(self._run).get("domains", []) if self._run.exists() else []
-        # Other numbers of members or of outputs show in the checkpoint's shapes.
-        for k, pair in enumerate(zip(stored, domains(model), strict=False)):
-            for column, (was, now) in enumerate(zip(*pair, strict=False)):
+        given = domains(model)
+        if not (stored and given):  # The same members may be held by another kind of module.
+            return
+        for k, pair in enumerate(itertools.zip_longest(stored, given, fillvalue=())):
+            for column, (was, now) in enumerate(itertools.zip_longest(*pair)):
                 if was != now:
                     raise ValueError(
                         f"In {self.path}, output {column} of member {k} was trained as class "

@@ -194,6 +194,8 @@ def test_members_whose_classes_have_moved_neither_load_nor_resume(tmp_path):
     for use in (train, lambda model: nn.load_best(model, tmp_path)):
         with pytest.raises(ValueError, match="output 0 of member 1 was trained as class 'cat'"):
             use(build(["dog", "cat"]))
+    with pytest.raises(ValueError, match="output 1 of member 1 was trained as class 'dog'"):
+        nn.load_best(build(["cat"]), tmp_path)
 
 
 def test_loading_from_an_empty_directory_says_so(tmp_path):
