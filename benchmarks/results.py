@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ctmc_jax._storage import Format
+from ctmc_jax._base.storage import Format
 
 _FORMAT = Format("ctmc_jax benchmark results", 1)
 

@@ -1,5 +1,6 @@
 """Solve batches of continuous-time Markov chains in JAX, and merge classifiers with them."""
 
+from ctmc_jax._base.status import Status
 from ctmc_jax._chains.edges import EdgeList
 from ctmc_jax._chains.hitting import HittingTimes, absorption_probabilities, hitting_times
 from ctmc_jax._chains.paths import Paths, sample_paths
@@ -7,7 +8,6 @@ from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.solution import Solution
 from ctmc_jax._chains.stationary import stationary
 from ctmc_jax._chains.transient import transient
-from ctmc_jax._elimination.status import Status
 from ctmc_jax._ensemble.combine import Combination, combine
 from ctmc_jax._ensemble.comparing import Comparison, compare
 from ctmc_jax._ensemble.coverage import Coverage

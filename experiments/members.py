@@ -14,7 +14,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from ctmc_jax._storage import Format
+from ctmc_jax._base.storage import Format
 from ctmc_jax.nn import train
 from experiments.data.augment import crop_and_flip
 from experiments.data.dataset import Dataset, Split, batches, predict

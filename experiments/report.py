@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ctmc_jax._base.storage import Format, atomic
 from ctmc_jax._report.figure import save_figure
 from ctmc_jax._report.manual import processor, redraw
 from ctmc_jax._report.table import Table
-from ctmc_jax._storage import Format, atomic
 from experiments.store import Store
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctmc_jax._storage import Format, atomic
+from ctmc_jax._base.storage import Format, atomic
 from experiments.errors import UsageError, advising
 
 _CONFIG = Format("ctmc_jax experiment", 1)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from buckets import mock_buckets
 
-from ctmc_jax._storage import Format, atomic, scratch_files
+from ctmc_jax._base.storage import Format, atomic, scratch_files
 
 THINGS = Format("things", 1)
 KINDS = [(Format.save_json, Format.load_json), (Format.save_arrays, Format.load_arrays)]

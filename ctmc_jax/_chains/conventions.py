@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from ctmc_jax._elimination.arguments import warn
-from ctmc_jax._elimination.graph import Dense, Graph
-from ctmc_jax._elimination.legal import ROUNDINGS
+from ctmc_jax._base.arguments import warn
+from ctmc_jax._linalg.graph import Dense, Graph
+from ctmc_jax._linalg.legal import ROUNDINGS
 
 # A larger array is not fetched from its device for the sake of a warning.
 _MOST_FETCHED = 2**20

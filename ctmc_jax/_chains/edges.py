@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from ctmc_jax._elimination.arguments import as_array
-from ctmc_jax._elimination.graph import Sparse
-from ctmc_jax._elimination.plan import Pattern
+from ctmc_jax._base.arguments import as_array
+from ctmc_jax._linalg.graph import Sparse
+from ctmc_jax._linalg.plan import Pattern
 
 MAX_STATES = 2**24
 

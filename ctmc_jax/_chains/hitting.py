@@ -11,11 +11,11 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
+from ctmc_jax._base.arguments import as_array, batch_shape, warn
+from ctmc_jax._base.status import HasStatus, register_result
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
-from ctmc_jax._elimination import solve
-from ctmc_jax._elimination.arguments import as_array, batch_shape, warn
-from ctmc_jax._elimination.status import HasStatus, register_result
+from ctmc_jax._linalg import solve
 
 _ADVICE = "Only elimination can solve this. Use a smaller chain, or estimate with sample_paths."
 

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ctmc_jax._base import labels
+from ctmc_jax._base.arguments import as_array, exactly_one, working_dtype
 from ctmc_jax._chains.conventions import check_convention
 from ctmc_jax._chains.edges import EdgeList, is_sparse_matrix
-from ctmc_jax._elimination import labels, large
-from ctmc_jax._elimination.arguments import as_array, exactly_one, working_dtype
-from ctmc_jax._elimination.graph import Dense, Graph
-from ctmc_jax._elimination.plan import MAX_DENSE_STATES
-from ctmc_jax._elimination.scaled import Scaled
+from ctmc_jax._linalg import large
+from ctmc_jax._linalg.graph import Dense, Graph
+from ctmc_jax._linalg.plan import MAX_DENSE_STATES
+from ctmc_jax._linalg.scaled import Scaled
 
 # An array `[..., n, n]`, an `EdgeList`, a SciPy sparse matrix or a `BCOO`.
 Rates = Any

@@ -12,13 +12,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from ctmc_jax._base.status import Status, without_derivative
 from ctmc_jax._chains import inverses
 from ctmc_jax._chains.balance import JumpChain, solve_flows
 from ctmc_jax._chains.solution import Solution
-from ctmc_jax._elimination import accurate, legal, solve
-from ctmc_jax._elimination.graph import Graph, largest, total
-from ctmc_jax._elimination.scaled import Scaled
-from ctmc_jax._elimination.status import Status, without_derivative
+from ctmc_jax._linalg import accurate, legal, solve
+from ctmc_jax._linalg.graph import Graph, largest, total
+from ctmc_jax._linalg.scaled import Scaled
 
 # The error bound grows with the steps that the chain takes to mix, so float32 proves little.
 _LEAST_FLOAT32_TOLERANCE = 1e-2

@@ -12,12 +12,12 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int, Key
 
+from ctmc_jax._base.arguments import batch_shape
+from ctmc_jax._base.status import HasStatus, Status, register_result
 from ctmc_jax._chains.inputs import Chains, Rates
-from ctmc_jax._elimination.arguments import batch_shape
-from ctmc_jax._elimination.graph import Dense, Graph
-from ctmc_jax._elimination.legal import valid_rates, valid_start
-from ctmc_jax._elimination.scaled import Scaled
-from ctmc_jax._elimination.status import HasStatus, Status, register_result
+from ctmc_jax._linalg.graph import Dense, Graph
+from ctmc_jax._linalg.legal import valid_rates, valid_start
+from ctmc_jax._linalg.scaled import Scaled
 
 
 @register_result

@@ -4,7 +4,7 @@ import dataclasses
 
 from jaxtyping import Array, Float, Int
 
-from ctmc_jax._elimination.status import HasStatus, register_result
+from ctmc_jax._base.status import HasStatus, register_result
 
 
 @register_result

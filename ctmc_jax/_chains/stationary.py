@@ -6,13 +6,13 @@ import numbers
 import jax
 from jax.typing import ArrayLike
 
+from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._chains import iterated
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.solution import Solution
-from ctmc_jax._elimination import solve
-from ctmc_jax._elimination.arguments import batch_shape
-from ctmc_jax._elimination.backend import read_backend
-from ctmc_jax._elimination.scaled import Scaled
+from ctmc_jax._linalg import solve
+from ctmc_jax._linalg.backend import read_backend
+from ctmc_jax._linalg.scaled import Scaled
 
 # The solvers, and what limits the size of chain that each can take.
 _NEEDS = {"elimination": "elimination", "lu": "matrix", "power": "", "gmres": ""}

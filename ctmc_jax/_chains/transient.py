@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from ctmc_jax._base.arguments import as_array, batch_shape
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
-from ctmc_jax._elimination import large, solve
-from ctmc_jax._elimination.arguments import as_array, batch_shape
-from ctmc_jax._elimination.scaled import Scaled
+from ctmc_jax._linalg import large, solve
+from ctmc_jax._linalg.scaled import Scaled
 
 
 def transient(

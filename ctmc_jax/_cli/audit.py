@@ -5,7 +5,7 @@ from jaxtyping import Bool
 
 from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, say, warn
 from ctmc_jax._cli.source import Source
-from ctmc_jax._elimination.softmax import SUM_TOLERANCE
+from ctmc_jax._linalg.softmax import SUM_TOLERANCE
 
 
 def sum_to_one(values: np.ndarray) -> Bool[np.ndarray, " rows"]:

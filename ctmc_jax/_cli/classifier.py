@@ -12,7 +12,7 @@ from ctmc_jax._cli.audit import Audit, sum_to_one
 from ctmc_jax._cli.classes import class_order
 from ctmc_jax._cli.messages import InputError
 from ctmc_jax._cli.source import MAX_ROWS, Source
-from ctmc_jax._elimination.softmax import SUM_TOLERANCE
+from ctmc_jax._linalg.softmax import SUM_TOLERANCE
 
 
 @dataclasses.dataclass(frozen=True)

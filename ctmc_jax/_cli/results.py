@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 
-from ctmc_jax import Combination, Status, _storage
+from ctmc_jax import Combination, Status
+from ctmc_jax._base.storage import atomic
 from ctmc_jax._cli import parquet
 from ctmc_jax._cli.messages import InputError, quoted, warn
 
@@ -105,5 +106,5 @@ def _destination(path: Path | None) -> Iterator[BinaryIO]:
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
     else:
-        with _storage.atomic(path) as scratch, scratch.open("wb") as file:
+        with atomic(path) as scratch, scratch.open("wb") as file:
             yield file

@@ -1,6 +1,6 @@
 """Reduces an ensemble to a smaller one, whose classes are its atoms and whose columns its cells.
 
-`_elimination/layout.py` defines atoms and cells.
+`_linalg/layout.py` defines atoms and cells.
 """
 
 import functools
@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ctmc_jax._elimination import accurate
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.masses import Masses
-from ctmc_jax._elimination.scaled import Scaled
-from ctmc_jax._elimination.softmax import Opinions
+from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.masses import Masses
+from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.softmax import ClassifierOutputs
 
 # A probability below e^-40 is stored as e^-40 and a bias, so that it does not underflow.
 _LOWEST_LOG = -40.0
@@ -28,7 +28,9 @@ def atom_layout(layout: Layout, masked: bool) -> Layout:
     return Layout.of(widths, np.asarray(layout.cell_atom.ids), masked)
 
 
-def atom_evidence(opinions: Opinions, cells: Masses, weights: Masses, start: Masses) -> Evidence:
+def atom_evidence(
+    outputs: ClassifierOutputs, cells: Masses, weights: Masses, start: Masses
+) -> Evidence:
     """The evidence of the reduced ensemble, whose outputs are `cells`.
 
     If `cells` has a factor, it is passed as probabilities, and must sum to 1 for each classifier.
@@ -44,7 +46,7 @@ def atom_evidence(opinions: Opinions, cells: Masses, weights: Masses, start: Mas
         logits=logits,
         probs=probs,
         bias=bias,
-        covered=opinions.covered_cells,
+        covered=outputs.covered_cells,
         weights=Scaled(weights.factor, weights.log),
         initial=Scaled(start.factor, start.log),
     )

@@ -9,12 +9,12 @@ import jax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from ctmc_jax._elimination.backend import read_backend
-from ctmc_jax._elimination.status import HasStatus, Status, register_result
+from ctmc_jax._base.status import HasStatus, Status, register_result
 from ctmc_jax._ensemble import diagnosis
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.rules import RULES, Rule
+from ctmc_jax._linalg.backend import read_backend
 
 Outputs = ArrayLike | Sequence[ArrayLike]
 

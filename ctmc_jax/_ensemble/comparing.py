@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.combine import Outputs, combine
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.fitted import Fit

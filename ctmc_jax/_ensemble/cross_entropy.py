@@ -16,15 +16,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.masses import Masses
-from ctmc_jax._elimination.rows import map_rows
-from ctmc_jax._elimination.scaled import Scaled
-from ctmc_jax._elimination.softmax import read_opinions
-from ctmc_jax._elimination.solve import Merged, merge
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.atoms import atom_evidence, atom_layout
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.masses import Masses
+from ctmc_jax._linalg.rows import map_rows
+from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.softmax import read_outputs
+from ctmc_jax._linalg.solve import Merged, merge
 
 MAX_STEPS = 200
 
@@ -36,12 +36,12 @@ Logs = Float[Array, "*batch classifiers"]
 
 def cross_entropy(layout: Layout, evidence: Evidence, hard: bool, backend: str) -> Merged:
     """The `cross-entropy` rule."""
-    opinions = read_opinions(layout, evidence, hard)
-    cells, valid = opinions.probs.sum(layout.column_cell), opinions.valid
-    cells = Masses(None, cells.logarithm()) if opinions.odds.factor is None else cells
-    atoms = atom_evidence(opinions, cells, opinions.weights, opinions.start)
+    outputs = read_outputs(layout, evidence, hard)
+    cells, valid = outputs.probs.sum(layout.column_cell), outputs.valid
+    cells = Masses(None, cells.logarithm()) if outputs.odds.factor is None else cells
+    atoms = atom_evidence(outputs, cells, outputs.weights, outputs.start)
     residual = functools.partial(_residual, atom_layout(layout, atoms.covered is not None), backend)
-    row = jax.ShapeDtypeStruct(layout.widths.shape, opinions.odds.log.dtype)
+    row = jax.ShapeDtypeStruct(layout.widths.shape, outputs.odds.log.dtype)
     # Under `map_rows`, each shard's loop ends without waiting for the rows of other shards.
     logs, converged = map_rows(
         lambda _, rows: _iterate(residual, rows),

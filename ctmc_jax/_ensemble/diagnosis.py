@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from ctmc_jax._elimination.scaled import Scaled
-from ctmc_jax._elimination.softmax import SUM_TOLERANCE
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.coverage import Label, abridged
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.rules import RULES
+from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.softmax import SUM_TOLERANCE
 
 _MOST_GROUPS = 4
 
@@ -118,7 +118,7 @@ def _members(inputs: Inputs, row: tuple[int, ...], names: Sequence[str]) -> list
 
 
 def _faults(inputs: Inputs, row: tuple[int, ...], members: list[_Member]) -> Iterator[str]:
-    """What makes a row `INVALID_INPUT`, as `read_opinions` decides it."""
+    """What makes a row `INVALID_INPUT`, as `read_outputs` decides it."""
     for member in members:
         if not 0 < member.temperature < np.inf:
             shown = _shown(member.temperature)

@@ -94,9 +94,9 @@ def explain(
 
 @jax.jit
 def _explain(inputs: Inputs, result: Combination) -> tuple[Array, Array]:
-    layout, opinions = inputs.layout, inputs.opinions()
-    relevance = jnp.where(opinions.valid[..., None], result.relevance, 0)
-    shares = (opinions.probs * opinions.shares.spread(layout.column_cell)).value()
+    layout, outputs = inputs.layout, inputs.classifier_outputs()
+    relevance = jnp.where(outputs.valid[..., None], result.relevance, 0)
+    shares = (outputs.probs * outputs.shares.spread(layout.column_cell)).value()
     terms = tabulated(layout, shares * layout.column_classifier.spread(relevance, -1))
-    contributions = jnp.where(opinions.valid[..., None, None], terms, jnp.nan)
+    contributions = jnp.where(outputs.valid[..., None, None], terms, jnp.nan)
     return contributions, contributions.sum(-1)

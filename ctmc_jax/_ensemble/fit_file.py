@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ctmc_jax._base.storage import Format, PathLike
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.layouts import split_columns
 from ctmc_jax._ensemble.names import without_point
-from ctmc_jax._storage import Format, PathLike
 
 # Version 1 lacks only the biases, which are optional.
 FORMAT = Format("ctmc_jax.fit", 2, upgrades={1: lambda content: content})

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ctmc_jax._elimination.arguments import as_array
+from ctmc_jax._base.arguments import as_array
+from ctmc_jax._base.storage import PathLike
 from ctmc_jax._ensemble import fit_file
 from ctmc_jax._ensemble.combine import Combination, Outputs, combine
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.inputs import joined_columns, plain_arguments, read_columns, read_inputs
-from ctmc_jax._storage import PathLike
 
 
 @jax.tree_util.register_dataclass

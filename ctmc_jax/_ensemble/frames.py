@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ctmc_jax._elimination.arguments import warn
-from ctmc_jax._elimination.labels import aligned, labels_of, order_of
+from ctmc_jax._base.arguments import warn
+from ctmc_jax._base.labels import aligned, labels_of, order_of
 from ctmc_jax._ensemble.coverage import Coverage
 
 _BY_COLUMN = "logits", "probs", "covered", "bias"

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ctmc_jax._elimination.masses import Masses
 from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.layouts import tabulated
+from ctmc_jax._linalg.masses import Masses
 
 MAX_CLASSES = 32_768
 
@@ -67,12 +67,12 @@ def generator(
 
 @jax.jit
 def _generator(inputs: Inputs) -> Array:
-    layout, opinions = inputs.layout, inputs.opinions()
-    weights = opinions.weights * Masses(None, opinions.weight_unit)
-    flows = (opinions.probs * weights.spread(layout.column_classifier)).value()
-    covers = jnp.ones_like(flows) if opinions.covered is None else opinions.covered
+    layout, outputs = inputs.layout, inputs.classifier_outputs()
+    weights = outputs.weights * Masses(None, outputs.weight_unit)
+    flows = (outputs.probs * weights.spread(layout.column_classifier)).value()
+    covers = jnp.ones_like(flows) if outputs.covered is None else outputs.covered
     covers, flows = (tabulated(layout, x.astype(inputs.dtype)) for x in (covers, flows))
     rates = jnp.einsum("...ki,...kj->...ij", covers, flows, precision="highest")
     diagonal = jnp.broadcast_to(jnp.eye(rates.shape[-1], dtype=bool), rates.shape)
     rates = jnp.where(diagonal, -jnp.where(diagonal, 0, rates).sum(-1, keepdims=True), rates)
-    return jnp.where(opinions.valid[..., None, None], rates, jnp.nan)
+    return jnp.where(outputs.valid[..., None, None], rates, jnp.nan)

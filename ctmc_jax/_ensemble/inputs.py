@@ -8,16 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ctmc_jax._elimination import accurate, shards
-from ctmc_jax._elimination.arguments import as_array, batch_shape, exactly_one, working_dtype
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.groups import ranks
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.scaled import Scaled
-from ctmc_jax._elimination.softmax import Opinions, constant, read_opinions
+from ctmc_jax._base.arguments import as_array, batch_shape, exactly_one, working_dtype
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import unmasked, without_labels
 from ctmc_jax._ensemble.layouts import layout_of
+from ctmc_jax._linalg import accurate, shards
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.groups import ranks
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.softmax import ClassifierOutputs, constant, read_outputs
 
 # Joining the outputs copies them, but a solve with very many operands is slow to compile.
 _MOST_PARTS = 64
@@ -88,9 +88,9 @@ class Inputs:
                 bias = excess if bias is None else bias + excess
         return Evidence(logits, probs, temperature, bias, covered, weights, initial)
 
-    def opinions(self, hard: bool = False) -> Opinions:
+    def classifier_outputs(self, hard: bool = False) -> ClassifierOutputs:
         """Each classifier's probabilities and weight."""
-        return read_opinions(self.layout, self.evidence(), hard)
+        return read_outputs(self.layout, self.evidence(), hard)
 
 
 def read_inputs(

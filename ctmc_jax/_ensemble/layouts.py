@@ -8,8 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Shaped
 
-from ctmc_jax._elimination.layout import Layout
 from ctmc_jax._ensemble.coverage import Coverage
+from ctmc_jax._linalg.layout import Layout
 
 
 @functools.lru_cache(maxsize=64)

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ctmc_jax._elimination import accurate
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.masses import Masses
-from ctmc_jax._elimination.softmax import read_opinions
-from ctmc_jax._elimination.solve import Merged, merge
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.atoms import atom_evidence, atom_layout
 from ctmc_jax._ensemble.pooling import normalised
+from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.masses import Masses
+from ctmc_jax._linalg.softmax import read_outputs
+from ctmc_jax._linalg.solve import Merged, merge
 
 # The error is a few roundings of the largest logarithm. A row is NOT_CONVERGED if one such rounding
 # is larger than this.
@@ -30,25 +30,25 @@ def least_squares(layout: Layout, evidence: Evidence, hard: bool, backend: str) 
 
     A class that an active classifier rules out gets 0, and the others are fitted without it.
     """
-    opinions = read_opinions(layout, evidence, hard)
-    owner, cell, probs = layout.column_classifier, layout.column_cell, opinions.probs
-    dtype, masked = probs.log.dtype, opinions.covered is not None
-    active = cell.spread(opinions.cell_weights.positive, -1)
+    outputs = read_outputs(layout, evidence, hard)
+    owner, cell, probs = layout.column_classifier, layout.column_cell, outputs.probs
+    dtype, masked = probs.log.dtype, outputs.covered is not None
+    active = cell.spread(outputs.cell_weights.positive, -1)
     ruled_out = layout.column_class.any(active & ~probs.positive, -1)
-    live = ~ruled_out & layout.class_atom.spread(opinions.known, -1)
+    live = ~ruled_out & layout.class_atom.spread(outputs.known, -1)
     fitted = layout.column_class.spread(live, -1)
-    fitted = fitted if opinions.covered is None else fitted & opinions.covered
+    fitted = fitted if outputs.covered is None else fitted & outputs.covered
 
     counts = cell.sum(fitted.astype(dtype), -1)
     sizes = layout.cell_classifier.sum(counts, -1)
     per_size = 1 / jnp.maximum(sizes, 1)
     logs = jnp.where(fitted & probs.positive, probs.logarithm(), 0)
     centred = jnp.where(fitted, logs - owner.spread(owner.sum(logs, -1) * per_size, -1), 0)
-    weights = opinions.weights.only(sizes > 0)
+    weights = outputs.weights.only(sizes > 0)
 
     def solve(logits: Float[Array, "*batch cells"], initial: Masses) -> tuple[Array, Array]:
         """The ctmc rule on the atoms: log π, with −∞ in an invalid row, and the status."""
-        given = atom_evidence(opinions, Masses(None, logits), weights, initial)
+        given = atom_evidence(outputs, Masses(None, logits), weights, initial)
         merged = merge(atom_layout(layout, masked), given, False, backend)
         return jnp.where(merged.log_probs > -jnp.inf, merged.log_probs, -jnp.inf), merged.status
 
@@ -57,20 +57,18 @@ def least_squares(layout: Layout, evidence: Evidence, hard: bool, backend: str) 
     tilt = cell.sum(centred, -1) / jnp.maximum(counts, 1)
     _, atom_logits, status = jax.jvp(lambda z: solve(z, even), [accurate.log(counts)], [tilt], True)
     shifts = layout.cell_classifier.sum(counts * layout.cell_atom.spread(atom_logits, -1), -1)
-    shares = cell.spread(opinions.shares.value(), -1)
+    shares = cell.spread(outputs.shares.value(), -1)
     terms = shares * (centred + owner.spread(shifts * per_size, -1))
     scores = Masses(None, layout.column_class.sum(terms, -1)).only(live)
 
     # Unlinked parts get their masses from one more solve. Its classifiers all agree with the
     # scores, so it keeps the ratios within each part, and gives the part its mass under `initial`.
     by_atom = scores.sum(layout.class_atom)
-    masses, _ = solve(
-        by_atom.spread(layout.cell_atom).logarithm(), opinions.start.only(members > 0)
-    )
+    masses, _ = solve(by_atom.spread(layout.cell_atom).logarithm(), outputs.start.only(members > 0))
     rescaling = (Masses(None, masses) * by_atom.reciprocal()).logarithm()
     rescaling = jnp.where(status[..., None] == int(Status.NOT_UNIQUE), rescaling, 0)
     scores *= Masses(None, rescaling).spread(layout.class_atom)
 
     largest = jnp.where(active & probs.positive, -probs.logarithm(), 0).max(-1)
     coarse = largest * float(jnp.finfo(dtype).eps) > _COARSEST_ROUNDING
-    return normalised(opinions, scores, jnp.where(coarse, int(Status.NOT_CONVERGED), status))
+    return normalised(outputs, scores, jnp.where(coarse, int(Status.NOT_CONVERGED), status))

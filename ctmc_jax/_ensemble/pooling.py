@@ -6,28 +6,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.masses import Masses
-from ctmc_jax._elimination.outcome import outcome, row_shapes
-from ctmc_jax._elimination.rows import map_rows
-from ctmc_jax._elimination.softmax import Opinions, read_opinions
-from ctmc_jax._elimination.solve import Merged
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.masses import Masses
+from ctmc_jax._linalg.outcome import outcome, row_shapes
+from ctmc_jax._linalg.rows import map_rows
+from ctmc_jax._linalg.softmax import ClassifierOutputs, read_outputs
+from ctmc_jax._linalg.solve import Merged
 
 
 def pool(
-    score: Callable[[Opinions], Masses],
+    score: Callable[[ClassifierOutputs], Masses],
     layout: Layout,
     evidence: Evidence,
     hard: bool,
     backend: str,
 ) -> Merged:
-    """Runs the rule whose unnormalised score of each class is `score(opinions)`."""
+    """Runs the rule whose unnormalised score of each class is `score(outputs)`."""
 
     def kernel(_: object, rows: Evidence) -> tuple[Merged, Array]:
-        opinions = read_opinions(layout, rows, hard)
-        merged = normalised(opinions, score(opinions), int(Status.OK))
+        outputs = read_outputs(layout, rows, hard)
+        merged = normalised(outputs, score(outputs), int(Status.OK))
         return merged, jnp.ones_like(merged.status, bool)
 
     # Under `map_rows`, a CPU takes the rows in blocks that fit its cache.
@@ -43,46 +43,48 @@ def pool(
     )
 
 
-def normalised(opinions: Opinions, scores: Masses, status: Int[Array, "*batch"] | int) -> Merged:
+def normalised(
+    outputs: ClassifierOutputs, scores: Masses, status: Int[Array, "*batch"] | int
+) -> Merged:
     """Normalises the scores into a result. A row of zeros becomes uniform and `NOT_UNIQUE`."""
     decided = scores.positive.any(-1, keepdims=True)
-    known = opinions.layout.class_atom.spread(opinions.known, -1)
+    known = outputs.layout.class_atom.spread(outputs.known, -1)
     scores = Masses(
         None if scores.factor is None else jnp.where(decided, scores.factor, 1),
         jnp.where(decided, scores.log, 0),
     ).only(decided | known)
     status = jnp.where(decided[..., 0], status, int(Status.NOT_UNIQUE))
-    return Merged(*outcome(opinions, scores * scores.sum().reciprocal(), status))
+    return Merged(*outcome(outputs, scores * scores.sum().reciprocal(), status))
 
 
-def mean(opinions: Opinions) -> Masses:
+def mean(outputs: ClassifierOutputs) -> Masses:
     """Σ_k w_k p_k(i)."""
-    layout = opinions.layout
-    terms = opinions.probs * opinions.weights.spread(layout.column_classifier)
+    layout = outputs.layout
+    terms = outputs.probs * outputs.weights.spread(layout.column_classifier)
     return terms.sum(layout.column_class)
 
 
-def m_mean(opinions: Opinions) -> Masses:
+def m_mean(outputs: ClassifierOutputs) -> Masses:
     """Σ_k w_k p_k(i) / d_i."""
-    layout = opinions.layout
-    return (opinions.probs * opinions.shares.spread(layout.column_cell)).sum(layout.column_class)
+    layout = outputs.layout
+    return (outputs.probs * outputs.shares.spread(layout.column_cell)).sum(layout.column_class)
 
 
-def prod(opinions: Opinions) -> Masses:
+def prod(outputs: ClassifierOutputs) -> Masses:
     """Π_k p_k(i)^(w_k / Σw), over the classifiers that cover i."""
-    return _product(opinions, opinions.cell_weights * opinions.weights.sum().reciprocal())
+    return _product(outputs, outputs.cell_weights * outputs.weights.sum().reciprocal())
 
 
-def m_prod(opinions: Opinions) -> Masses:
+def m_prod(outputs: ClassifierOutputs) -> Masses:
     """Π_k p_k(i)^(w_k / d_i)."""
-    return _product(opinions, opinions.shares)
+    return _product(outputs, outputs.shares)
 
 
-def _product(opinions: Opinions, cell_powers: Masses) -> Masses:
-    layout, probs = opinions.layout, opinions.probs
+def _product(outputs: ClassifierOutputs, cell_powers: Masses) -> Masses:
+    layout, probs = outputs.layout, outputs.probs
     powers, active = (
         layout.column_cell.spread(x, -1) for x in (cell_powers.value(), cell_powers.positive)
     )
     logs = powers * jnp.where(probs.positive, probs.logarithm(), 0)
     logs = layout.column_class.sum(jnp.where(active & ~probs.positive, -jnp.inf, logs), -1)
-    return Masses(None, logs).only(layout.class_atom.spread(opinions.known, -1))
+    return Masses(None, logs).only(layout.class_atom.spread(outputs.known, -1))

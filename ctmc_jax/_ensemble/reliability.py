@@ -8,13 +8,13 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ctmc_jax._elimination.arguments import read_where
-from ctmc_jax._elimination.softmax import constant
+from ctmc_jax._base.arguments import read_where
 from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import check_rows
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.scoring import nan_if_out_of_range, ratio, read_labels
+from ctmc_jax._linalg.softmax import constant
 
 _AVERAGES = ("macro", "micro", "weighted")
 
@@ -74,12 +74,12 @@ def reliability(
 
 @functools.partial(jax.jit, static_argnames="average")
 def _reliability(inputs: Inputs, labels: Array, where: Array, average: str) -> Array:
-    layout, dtype, opinions = inputs.layout, inputs.dtype, inputs.opinions(hard=True)
+    layout, dtype, outputs = inputs.layout, inputs.dtype, inputs.classifier_outputs(hard=True)
     owner = layout.column_classifier
     labels = jnp.where(where, jnp.broadcast_to(labels[..., None], (*inputs.batch, owner.count)), -1)
     true = owner.spread(labels, -1) == constant(np.asarray(layout.column_class.ids), labels)
-    true = true if opinions.covered is None else true & opinions.covered
-    picked = opinions.odds.positive & owner.spread(owner.any(true, -1), -1)
+    true = true if outputs.covered is None else true & outputs.covered
+    picked = outputs.odds.positive & owner.spread(owner.any(true, -1), -1)
     support, picks, hits = (
         x.sum(range(len(inputs.batch))).astype(dtype) for x in (true, picked, true & picked)
     )

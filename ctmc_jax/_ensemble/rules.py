@@ -4,12 +4,12 @@ import dataclasses
 import functools
 from collections.abc import Callable
 
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.solve import Merged, merge
 from ctmc_jax._ensemble import pooling
 from ctmc_jax._ensemble.cross_entropy import cross_entropy
 from ctmc_jax._ensemble.least_squares import least_squares
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.solve import Merged, merge
 
 
 @dataclasses.dataclass(frozen=True)

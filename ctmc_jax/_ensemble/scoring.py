@@ -10,8 +10,8 @@ from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
 
-from ctmc_jax._elimination.arguments import read_where
-from ctmc_jax._elimination.status import Status, register_result
+from ctmc_jax._base.arguments import read_where
+from ctmc_jax._base.status import Status, register_result
 from ctmc_jax._ensemble.combine import Combination
 from ctmc_jax._ensemble.names import as_indices
 

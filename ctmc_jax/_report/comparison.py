@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.comparing import Comparison
 from ctmc_jax._report.table import Table
 

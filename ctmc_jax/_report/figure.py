@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ctmc_jax._storage import PathLike, atomic
+from ctmc_jax._base.storage import PathLike, atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ctmc_jax._base.storage import atomic
 from ctmc_jax._report.figure import save_figure
 from ctmc_jax._report.table import Table
-from ctmc_jax._storage import atomic
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

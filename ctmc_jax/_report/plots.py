@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from ctmc_jax._elimination.status import Status
+from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.comparing import Comparison
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.explaining import Explanation

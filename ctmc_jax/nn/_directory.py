@@ -11,7 +11,7 @@ import jax
 from etils import epath
 from flax import nnx
 
-from ctmc_jax._storage import Format, PathLike, absolute, scratch_files
+from ctmc_jax._base.storage import Format, PathLike, absolute, scratch_files
 from ctmc_jax.nn import _checkpoint
 from ctmc_jax.nn._identity import RUN, Identity, ensembles, moved_class
 from ctmc_jax.nn._lock import lock

@@ -18,7 +18,7 @@ import numpy as np
 from flax import nnx
 
 from ctmc_jax import Coverage
-from ctmc_jax._storage import Format
+from ctmc_jax._base.storage import Format
 from ctmc_jax.nn._module import Ensemble
 from ctmc_jax.nn._structure import arrays_of, is_key
 from ctmc_jax.nn._trial import trial

@@ -10,7 +10,7 @@ from typing import Any
 
 from etils import epath
 
-from ctmc_jax._storage import is_remote
+from ctmc_jax._base.storage import is_remote
 
 _NAME = ".lock"
 _RENEWAL_SECONDS = 10.0

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from ctmc_jax import Combination, Status
-from ctmc_jax._elimination.arguments import read_where
+from ctmc_jax._base.arguments import read_where
 
 
 def cross_entropy(

@@ -14,8 +14,8 @@ import numpy as np
 import optax
 from flax import nnx
 
+from ctmc_jax._base.storage import PathLike
 from ctmc_jax._report.progress import progress
-from ctmc_jax._storage import PathLike
 from ctmc_jax.nn._directory import History, Model, RunDirectory
 from ctmc_jax.nn._identity import Identity, digest
 from ctmc_jax.nn._step import Loss, StepResult, TrainState, compile_step, read_metrics

@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from ctmc_jax._base.storage import atomic
 from ctmc_jax._report.progress import progress
-from ctmc_jax._storage import atomic
 from experiments.errors import UsageError
 
 Columns = dict[str, Any]

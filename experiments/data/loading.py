@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 from filelock import FileLock
 
+from ctmc_jax._base.storage import Format
 from ctmc_jax._report.progress import progress
-from ctmc_jax._storage import Format
 from experiments.data.archives import Archives
 from experiments.data.dataset import Dataset, Split, predict
 from experiments.errors import UsageError, advising, require

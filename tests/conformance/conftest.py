@@ -6,7 +6,7 @@ import jax
 import pytest
 
 import ctmc_jax as cj
-from ctmc_jax._elimination.native import library
+from ctmc_jax._linalg.native import library
 
 
 @pytest.fixture(scope="module", autouse=True, params=[*library.available()[::-1], "xla"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ctmc_jax._elimination.plan import Pattern
+from ctmc_jax._linalg.plan import Pattern
 
 
 @pytest.mark.parametrize("pendant", [False, True])

@@ -11,8 +11,8 @@ from jax import export
 from reference import assert_log_close
 
 import ctmc_jax as cj
-from ctmc_jax._elimination import rows
-from ctmc_jax._elimination.xla import blocks, steps
+from ctmc_jax._linalg import rows
+from ctmc_jax._linalg.xla import blocks, steps
 
 RING = np.arange(20)
 EDGES = cj.EdgeList(np.tile(RING, 2), np.r_[np.roll(RING, 1), np.roll(RING, -1)], np.ones(40))

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from ctmc_jax._elimination.groups import Groups
+from ctmc_jax._linalg.groups import Groups
 
 RNG = np.random.default_rng(0)
 GROUPS = {

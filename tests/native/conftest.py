@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from ctmc_jax._elimination.native import library
+from ctmc_jax._linalg.native import library
 
 
 @pytest.fixture(scope="module", params=library.available()[::-1])

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ctmc_jax as cj
-from ctmc_jax._elimination.native import library
+from ctmc_jax._linalg.native import library
 
 RATES = np.float32([[0, 1], [3, 0]])
 needs_kernel = pytest.mark.skipif(
@@ -88,11 +88,6 @@ def test_the_native_backend_never_falls_back():
         jax.export.export(solver("native"))(RATES)
     with pytest.raises(ValueError, match="cannot run on an accelerator"):
         solver("native").trace(RATES).lower(lowering_platforms=("cuda",))
-
-
-def test_pallas_is_a_deprecated_name_for_xla():
-    with pytest.warns(DeprecationWarning, match="backend='xla'"):
-        assert not calls_kernel(solver("pallas"))
 
 
 def test_an_unknown_backend_is_refused():

@@ -8,10 +8,10 @@ import pytest
 import reference
 
 import ctmc_jax as cj
-from ctmc_jax._elimination.evidence import Evidence
-from ctmc_jax._elimination.layout import Layout
-from ctmc_jax._elimination.native import call, library
-from ctmc_jax._elimination.native.call import Field, Mode, Role
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.native import call, library
+from ctmc_jax._linalg.native.call import Field, Mode, Role
 
 pytestmark = pytest.mark.usefixtures("vectors")
 
@@ -49,7 +49,7 @@ def test_the_call_that_the_other_tests_spoil_is_right():
         ({"operands": (Role(Field.BIAS),)}, "main input is missing"),
         ({"results": (Role(Field.BIAS),)}, "confused"),
         ({"mode": 7}, "mode is unknown"),
-        ({"mode": Mode.PULL}, "belong to the mode"),
+        ({"mode": Mode.VJP}, "belong to the mode"),
         (
             {"arrays": [LOGITS, LOGITS[1:]], "operands": (Role(Field.LOGS), Role(Field.BIAS))},
             "differ in their rows",
@@ -67,7 +67,7 @@ def test_no_spoilt_plan_crashes(mode):
     arrays, chosen, output = [LOGITS], LOG_PROBS, BY_CLASS
     if mode != Mode.VALUE:
         arrays, chosen = [LOGITS, LOGITS], LOG_PROBS.pushed([0])
-    if mode == Mode.PULL:
+    if mode == Mode.VJP:
         arrays, chosen = [LOGITS, LOGITS[:, :30]], chosen.transposed([1], [0])
         output = jax.ShapeDtypeStruct((60,), np.float32)
     solve = jax.jit(lambda plan: dataclasses.replace(chosen, plan=lambda: plan)(arrays, [output]))

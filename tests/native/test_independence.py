@@ -10,7 +10,7 @@ import pytest
 import reference
 
 import ctmc_jax as cj
-from ctmc_jax._elimination.native import library
+from ctmc_jax._linalg.native import library
 
 
 def mixed(rng, *shape):

@@ -16,7 +16,8 @@ import optax
 import pytest
 from flax import nnx
 
-from ctmc_jax import _storage, nn
+from ctmc_jax import nn
+from ctmc_jax._base import storage
 
 HALVING = optax.sgd(0.5)
 
@@ -52,7 +53,7 @@ def hang(directory):
 
     def before(step):
         if step == 1:
-            _storage.shutil.copymode = lambda source, _: (
+            storage.shutil.copymode = lambda source, _: (
                 stall(source) if Path(source).name == "metrics.json" else None
             )
 
@@ -71,7 +72,7 @@ def race(directory, address, count, index, rounds):
     mesh = jax.make_mesh((jax.device_count(),), ("rows",), (jax.sharding.AxisType.Auto,))
     ones = np.ones(jax.local_device_count(), np.float32)
     target = jax.make_array_from_process_local_data(jax.NamedSharding(mesh, jax.P("rows")), ones)
-    save_json, rng, other = _storage.Format.save_json, random.Random(0), optax.sgd(0.25)
+    save_json, rng, other = storage.Format.save_json, random.Random(0), optax.sgd(0.25)
 
     def slowly(*args):
         time.sleep(rng.choice([0, 0.02, 0.2]))
@@ -88,7 +89,7 @@ def race(directory, address, count, index, rounds):
         model.value = nnx.Param(jax.device_put(np.float32(0), jax.NamedSharding(mesh, jax.P())))
         return float(nn.load_best(model, folder).value[...])
 
-    _storage.Format.save_json = slowly
+    storage.Format.save_json = slowly
     for repeat in range(int(rounds)):
         folder = Path(directory, str(repeat))
         with pytest.raises(InterruptedError):

@@ -9,7 +9,8 @@ import optax
 import pytest
 from flax import nnx
 
-from ctmc_jax import Coverage, _storage, nn
+from ctmc_jax import Coverage, nn
+from ctmc_jax._base import storage
 
 STEPS = 6
 ADAM = optax.adam(optax.warmup_cosine_decay_schedule(0, 0.05, 2, STEPS))
@@ -215,7 +216,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(finished, tmp_path, monke
 
     # Once more, between a checkpoint and the log entry that would have vouched for it.
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(_storage.Format, "save_json", lambda *_: 1 / 0)
+        patch.setattr(storage.Format, "save_json", lambda *_: 1 / 0)
         run(tmp_path)
 
     asked = []

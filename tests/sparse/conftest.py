@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from ctmc_jax._elimination.native import library
+from ctmc_jax._linalg.native import library
 
 
 @pytest.fixture(autouse=True)

@@ -10,9 +10,9 @@ import pytest
 from large_chains import log_probs_of_queues, queues
 
 import ctmc_jax as cj
-from ctmc_jax._elimination import large
-from ctmc_jax._elimination.native import call, fronts
-from ctmc_jax._elimination.scaled import Scaled
+from ctmc_jax._linalg import large
+from ctmc_jax._linalg.native import call, fronts
+from ctmc_jax._linalg.scaled import Scaled
 
 
 def test_too_much_fill_is_refused_with_the_estimate_and_the_way_out():

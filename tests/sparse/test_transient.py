@@ -9,7 +9,7 @@ import scipy.stats
 from large_chains import COPIES, beside_queues, generator, marginal, tangle
 
 import ctmc_jax as cj
-from ctmc_jax._elimination.native import fronts
+from ctmc_jax._linalg.native import fronts
 
 
 def ring(size):

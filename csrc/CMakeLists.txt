@@ -1,0 +1,53 @@
+# Builds the kernel once for each instruction set. library.py loads the best that the CPU has.
+cmake_minimum_required(VERSION 3.18)
+project(ctmc_jax_kernel LANGUAGES CXX)
+
+option(CTMC_SANITIZE "Build with the address and undefined-behaviour sanitizers" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang" OR MSVC)
+  message(FATAL_ERROR "The kernel needs g++ or clang++.")
+endif()
+if(NOT XLA_INCLUDE_DIR)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "import importlib.util as u; print(*u.find_spec('jaxlib').submodule_search_locations)"
+    OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
+  set(XLA_INCLUDE_DIR "${JAXLIB_DIR}/include")
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+include_directories(.)
+add_compile_options(-O2 -ffp-contract=fast -Wall -Wextra -Wno-psabi)
+# A mask is a bool or a vector, so & serves both. g++ 12 warns of its own intrinsics.
+add_compile_options($<IF:$<CXX_COMPILER_ID:GNU>,-Wno-maybe-uninitialized,-Wno-bitwise-instead-of-logical>)
+if(CTMC_SANITIZE)
+  add_compile_options(-O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+add_library(binding OBJECT ffi/handlers.cc ffi/checks.cc batch/threads.cc
+            sparse/fronts_analysis.cc sparse/fronts_tree.cc)
+target_include_directories(binding SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
+target_compile_options(binding PRIVATE -ftree-vectorize)
+
+# A library each, so that the linker cannot mix up their copies of an inline function.
+function(add_kernel name)
+  add_library(${name} MODULE dense/stationary.cc ensemble/ensemble.cc sparse/fronts.cc
+              sparse/fronts_routines.cc)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE binding Threads::Threads)
+  set_target_properties(${name} PROPERTIES PREFIX "kernel-" SUFFIX ".so")
+  install(TARGETS ${name} DESTINATION ctmc_jax_kernel)
+endfunction()
+
+add_kernel(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernel(avx2 -mavx2 -mfma)
+  add_kernel(avx512 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()

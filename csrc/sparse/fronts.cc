@@ -1,0 +1,278 @@
+#include "sparse/fronts.h"
+
+#include <algorithm>
+#include <memory>
+
+namespace ctmc {
+namespace {
+
+// Up to this many pivots go one by one, and not by matrix products.
+constexpr Index kPanel = 4, kPanelOfDifferences = 16;
+constexpr Index kLeastSharedProduct = Index{1} << 20;
+
+Index middle(Index low, Index high) { return high - (high - low + kPanel) / (2 * kPanel) * kPanel; }
+
+}  // namespace
+
+// A front's matrix, which lasts while a copy does. Its rows start on cache lines.
+template <class Number>
+class Fronts<Number>::Square : public Matrix<Number> {
+ public:
+  Square() = default;
+  explicit Square(Index size) : Matrix<Number>{nullptr, kLine * ((size + kLine - 1) / kLine | 1)} {
+    std::size_t room = (size * this->stride + kLine) * sizeof(Number);
+    void* start = ::operator new(room);
+    memory_.reset(start, [](void* memory) { ::operator delete(memory); });
+    this->data = static_cast<Number*>(std::align(kLine * sizeof(Number), 1, start, room));
+  }
+
+ private:
+  static constexpr Index kLine = 64 / sizeof(Number);
+  std::shared_ptr<void> memory_;
+};
+
+template <class Number>
+Fronts<Number>::Fronts(const ChainPlan& plan, Scratch& scratch)
+    : slots(scratch.array<Number>(plan.slots())),
+      holding(scratch.array<Number>(plan.positions())),
+      root(scratch.array<bool>(plan.positions())),
+      tree_(plan.fronts),
+      local_(scratch.array<Number>(plan.positions())) {}
+
+template <class Number>
+void Fronts<Number>::eliminate() {
+  holding[0] = one<Number>();
+  root[0] = false;
+  climb(slots, [&](const Front& front, Matrix<Number> q) {
+    const Index border = front.border;
+    eliminate_rows(front, q, border, front.size());
+    update_panel(q, 0, border, border, front.size());
+    multiply(q, q.from(0, border), q.from(border, 0), border, front.pivots, border);
+    keep(front, q, slots);
+  });
+}
+
+template <class Number>
+void Fronts<Number>::solve_triangular(Number* x, Roots roots) const {
+  for (const Front& front : tree_.fronts) {
+    const Matrix<Number> q = rows(front, slots).from(0, front.border);
+    Number* own = x + front.first;
+    add_product<Number>({own, 0}, {gather(front, x), 0}, inward(front, slots), 1, front.border,
+                        front.pivots);
+    for (Index k = 0; k < front.pivots; k++) {
+      own[k] *= stay(front.first + k, roots);
+      add_scaled(own + k + 1, front.pivots - k - 1, own[k], q[k] + k + 1);
+    }
+  }
+}
+
+template <class Number>
+void Fronts<Number>::solve_transposed(Number* reward, Roots roots) const {
+  std::for_each(tree_.fronts.rbegin(), tree_.fronts.rend(), [&](const Front& front) {
+    const Matrix<Number> q = rows(front, slots).from(0, front.border), in = inward(front, slots);
+    Number* own = reward + front.first;
+    for (Index k = front.pivots - 1; k >= 0; k--) {
+      own[k] += dot(q[k] + k + 1, own + k + 1, front.pivots - k - 1);
+      own[k] *= stay(front.first + k, roots);
+    }
+    for (Index i = 1; i < front.border; i++) {
+      reward[front.neighbour[i]] += dot(in[i], own, front.pivots);
+    }
+  });
+}
+
+// h_k = earned_k + Σ_j P_kj h_j
+template <class Number>
+void Fronts<Number>::earn(Number* reward) const {
+  solve_transposed(reward);
+  reward[0] = Number{};
+  for (const Front& front : tree_.fronts) {
+    Number* h = gather(front, reward);
+    for (Index k = 0; k < front.pivots; k++) {
+      const Index remaining = front.border + k;
+      reward[front.first + k] += dot(rows(front, slots)[k], h, remaining);
+      h[remaining] = reward[front.first + k];
+    }
+  }
+}
+
+template <class Number>
+void Fronts<Number>::occupy(Number* mass) const {
+  std::for_each(tree_.fronts.rbegin(), tree_.fronts.rend(), [&](const Front& front) {
+    const Matrix<Number> jumps = rows(front, slots);
+    Number* own = mass + front.first;
+    for (Index k = front.pivots - 1; k > 0; k--)
+      add_scaled(own, k, own[k], jumps[k] + front.border);
+    add_product<Number>({gather(front, mass), 0}, {own, 0}, jumps, 1, front.pivots, front.border);
+    for (Index i = 1; i < front.border; i++) mass[front.neighbour[i]] = local_[i];
+  });
+  mass[0] = Number{};
+  solve_triangular(mass);
+}
+
+template <class Number>
+void Fronts<Number>::differences(const Number* earned, Number* d) const {
+  std::vector<Square> of_parent(tree_.fronts.size());
+  d[0] = Number{};
+  tree_.downwards([&](const Front& front) {
+    const Square square(front.size()), above = std::move(of_parent[front.index]);
+    for (Index i = 0; i < front.border; i++) {
+      for (Index j = 0; j < front.border; j++) {
+        square[i][j] = front.parent < 0 ? Number{} : above[front.place[i]][front.place[j]];
+      }
+    }
+    for (Index low = front.border; low < front.size(); low += kPanelOfDifferences) {
+      const Index count = std::min(kPanelOfDifferences, front.size() - low);
+      const Matrix<Number> jumps = rows(front, slots).from(low - front.border, 0);
+      const Number* gains = earned + front.first + (low - front.border);
+      for (Index r = 0; r < count; r++) fill(square[low + r], low + r, -gains[r]);
+      add_product<Number>(square.from(low, 0), jumps, square, count, low, low);
+      for (Index r = 0, k = low; r < count; r++, k++) {
+        add_product(square.from(k, 0), jumps.from(r, low), square.from(low, 0), 1, r, low);
+        add_product(square.from(k, low), jumps.from(r, 0), square.from(0, low), 1, k, r);
+        for (Index i = 0; i < k; i++) square[i][k] = -square[k][i];
+        square[k][k] = Number{};
+      }
+    }
+    keep(front, square, d);
+    for (Index c = front.child; c >= 0; c = tree_.fronts[c].sibling) of_parent[c] = square;
+  });
+}
+
+template <class Number>
+void Fronts<Number>::reroute(Number* flows, Number* inflow) const {
+  inflow[0] = Number{};
+  climb(flows, [&](const Front& front, Matrix<Number> f) {
+    for (Index high = front.size(); high > front.border; high -= kPanelOfDifferences) {
+      const Index low = std::max(front.border, high - kPanelOfDifferences);
+      const Matrix<Number> jumps = rows(front, slots).from(low - front.border, 0);
+      for (Index k = high - 1, r = k - low; k >= low; r--, k--) {
+        Number total{};
+        for (Index i = 0; i < k; i++) {
+          f[i][k] -= f[k][i];
+          total += f[i][k];
+        }
+        inflow[front.first + k - front.border] = total;
+        add_product(f.from(0, low), f.from(0, k), jumps.from(r, low), k, 1, r);
+        add_product(f.from(low, 0), f.from(low, k), jumps.from(r, 0), r, 1, low);
+      }
+      multiply(f, f.from(0, low), jumps, low, high - low, low);
+    }
+  });
+}
+
+template <class Number>
+bool Fronts<Number>::any_root_serves(const ChainPlan& plan, const Number* rates) {
+  const auto edges = static_cast<double>(plan.edges());
+  const Number per_mean =
+      as<Number>(edges) * reciprocal(sum<Number>(0, plan.edges(), entries(rates)));
+  for (Index e = 0; e < plan.edges(); e++) {
+    if (plan.edge_slot[e] != 0 && rounded(rates[e] * per_mean) < 1e-4) return false;
+  }
+  return true;
+}
+
+// Calls `body(front, matrix)` on the front's slots in `store` plus what its children have left.
+template <class Number>
+template <class Body>
+void Fronts<Number>::climb(Number* store, Body body) const {
+  std::vector<Square> left(tree_.fronts.size());
+  tree_.upwards([&](const Front& front) {
+    const Square square(front.size());
+    for (Index i = 0; i < front.border; i++) {
+      fill(square[i], front.border);
+      assign(square[i] + front.border, 0, front.pivots, entries(inward(front, store)[i]));
+    }
+    for (Index k = 0; k < front.pivots; k++) {
+      assign(square[front.border + k], 0, front.size(), entries(rows(front, store)[k]));
+    }
+    for (Index c = front.child; c >= 0; c = tree_.fronts[c].sibling) {
+      const Front& child = tree_.fronts[c];
+      const Square rerouted = std::move(left[c]);
+      for (Index i = 0; i < child.border; i++) {
+        Number* row = square[child.place[i]];
+        for (Index j = 0; j < child.border; j++) row[child.place[j]] += rerouted[i][j];
+      }
+    }
+    body(front, square);
+    if (front.parent >= 0) left[front.index] = square;
+  });
+}
+
+template <class Number>
+void Fronts<Number>::keep(const Front& front, Matrix<Number> square, Number* store) {
+  for (Index i = 0; i < front.border; i++) {
+    assign(inward(front, store)[i], 0, front.pivots, entries(square[i] + front.border));
+  }
+  for (Index k = 0; k < front.pivots; k++) {
+    assign(rows(front, store)[k], 0, front.size(), entries(square[front.border + k]));
+  }
+}
+
+// Eliminates the states from `low` to `high`, whose rows the later states have reached.
+template <class Number>
+void Fronts<Number>::eliminate_rows(const Front& front, Matrix<Number> q, Index low, Index high) {
+  if (high - low > kPanel) {
+    const Index mid = middle(low, high);
+    eliminate_rows(front, q, mid, high);
+    update_panel(q, low, mid, mid, high);
+    multiply(q.from(low, 0), q.from(low, mid), q.from(mid, 0), mid - low, high - mid, mid);
+    eliminate_rows(front, q, low, mid);
+    return;
+  }
+  for (Index k = high - 1; k >= low; k--) {
+    const Index position = front.first + k - front.border;
+    const Number outflow = sum<Number>(0, k, entries(q[k]));
+    root[position] = is_zero(outflow);
+    holding[position] = root[position] ? one<Number>() : reciprocal(outflow);
+    scale(q[k], k, holding[position]);
+    if (root[position]) q[k][0] = one<Number>();
+    for (Index i = low; i < k; i++) add_scaled(q[i], k, q[i][k], q[k]);
+  }
+}
+
+// Finds the rates from the rows `top` to `bottom` into the states `low` to `high`, at their turns.
+template <class Number>
+void Fronts<Number>::update_panel(Matrix<Number> q, Index top, Index bottom, Index low,
+                                  Index high) const {
+  if (high - low > kPanel) {
+    const Index mid = middle(low, high);
+    update_panel(q, top, bottom, mid, high);
+    multiply(q.from(top, low), q.from(top, mid), q.from(mid, low), bottom - top, high - mid,
+             mid - low);
+    update_panel(q, top, bottom, low, mid);
+    return;
+  }
+  for (Index k = high - 1; k > low; k--) {
+    for (Index j = low; j < k; j++) {
+      const Number jump = q[k][j];
+      for (Index i = top; i < bottom; i++) q[i][j] += q[i][k] * jump;
+    }
+  }
+}
+
+// `add_product`, on several threads if it is large.
+template <class Number>
+void Fronts<Number>::multiply(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index height,
+                              Index depth, Index width) const {
+  const auto block = [&](Index top, Index bottom) {
+    add_product(c.from(top, 0), a.from(top, 0), b, bottom - top, depth, width);
+  };
+  if (height * depth * width < kLeastSharedProduct) {
+    block(0, height);
+  } else {
+    tree_.in_blocks(height, depth * width, block);
+  }
+}
+
+// Copies a vector's entries on a front's border to the start of `local_`.
+template <class Number>
+Number* Fronts<Number>::gather(const Front& front, const Number* x) const {
+  for (Index i = 0; i < front.border; i++) local_[i] = x[front.neighbour[i]];
+  return local_;
+}
+
+template class Fronts<double>;
+template class Fronts<Wide<double>>;
+
+}  // namespace ctmc

@@ -1,0 +1,76 @@
+// The elimination of factors.h for one large sparse chain, a front at a time.
+//
+// A front gathers its pivots' rates and what its children have rerouted into a dense matrix,
+// eliminates the pivots by matrix products, and leaves the rest to its parent. Each sum is taken in
+// the plan's order, so no result depends on the threads. factors.h has the formulas.
+#pragma once
+
+#include "dense/factors.h"
+#include "sparse/fronts_tree.h"
+
+namespace ctmc {
+
+// Compiled once, in fronts.cc, for double and for wide numbers.
+template <class Number>
+class Fronts {
+ public:
+  Fronts(const ChainPlan& plan, Scratch& scratch);
+
+  Number* const slots;
+  Number* const holding;
+  bool* const root;
+
+  Index to_sink(Index k) const {
+    const Front& front = tree_.fronts[tree_.front_of[k]];
+    return front.slot + (k - front.first) * front.size();
+  }
+  Index from_sink(Index k) const {
+    const Front& front = tree_.fronts[tree_.front_of[k]];
+    return front.slot + front.pivots * front.size() + (k - front.first);
+  }
+
+  // As in `Factors`.
+  void eliminate();
+  void solve_triangular(Number* x, Roots roots = Roots::kFree) const;
+  void solve_transposed(Number* reward, Roots roots = Roots::kFree) const;
+  void differences(const Number* earned, Number* d) const;
+  void reroute(Number* flows, Number* inflow) const;
+
+  // Turns rates of reward into what each state earns before the chain reaches the sink.
+  void earn(Number* reward) const;
+  // The transpose. It turns start masses into the time that is spent in each state until then.
+  void occupy(Number* mass) const;
+
+  // A rare root spoils a derivative by a rate only as far as that rate is small. So if none is
+  // tiny, doubles have the digits to spare, and a second elimination is saved.
+  static bool any_root_serves(const ChainPlan& plan, const Number* rates);
+
+ private:
+  class Square;
+
+  // The two parts of a front's slots in `store`.
+  static Matrix<Number> rows(const Front& front, Number* store) {
+    return {store + front.slot, front.size()};
+  }
+  static Matrix<Number> inward(const Front& front, Number* store) {
+    return {store + front.slot + front.pivots * front.size(), front.pivots};
+  }
+
+  Number stay(Index k, Roots roots) const {
+    return where(roots == Roots::kFree || !root[k], holding[k]);
+  }
+
+  template <class Body>
+  void climb(Number* store, Body body) const;
+  static void keep(const Front& front, Matrix<Number> square, Number* store);
+  void eliminate_rows(const Front& front, Matrix<Number> q, Index low, Index high);
+  void update_panel(Matrix<Number> q, Index top, Index bottom, Index low, Index high) const;
+  void multiply(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index height, Index depth,
+                Index width) const;
+  Number* gather(const Front& front, const Number* x) const;
+
+  const FrontTree tree_;
+  Number* const local_;  // a vector's entries in one front
+};
+
+}  // namespace ctmc

@@ -1,0 +1,1 @@
+"""What every other package uses: statuses, reading arguments and frames, and stored files."""

@@ -1,0 +1,135 @@
+"""Plans the elimination of one large sparse chain as a tree of dense fronts. See fronts.h.
+
+Nested dissection orders the states: a few that cut the chain in two go last, and each half is
+ordered likewise. Each cut becomes a front, whose *border* is the later states that it neighbours.
+"""
+
+import ctypes
+import functools
+import importlib.util
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ctmc_jax._linalg.native import library
+from ctmc_jax._linalg.native.tables import offsets, packed
+from ctmc_jax._linalg.plan import IndexTable, Pattern
+
+MAX_BYTES = 4 * 10**9
+
+
+class Tree(NamedTuple):
+    """The fronts, with each parent before its children.
+
+    States are eliminated from the last position to the first. Position 0 is the sink of job.h.
+    """
+
+    position: IndexTable  # of each state
+    parent: IndexTable  # of each front, or -1
+    pivots: IndexTable  # how many states each front eliminates
+    border: IndexTable  # how many others it holds, with the sink
+
+    @property
+    def slots(self) -> IndexTable:
+        """How many factors each front stores."""
+        return self.pivots * (self.pivots + 2 * self.border)
+
+    @property
+    def bytes(self) -> float:
+        """The peak memory: all the factors, and the largest front together with its children."""
+        entries = (self.pivots + self.border) ** 2.0
+        children = np.bincount(self.parent + 1, entries, len(entries) + 1)[1:]
+        return 8.0 * (self.slots.sum() + (entries + children).max())
+
+
+@functools.lru_cache(maxsize=16)
+def tree_of(pattern: Pattern) -> Tree:
+    """Plans the fronts and their sizes, without building them, so a vast plan is still quick."""
+    size = pattern.size
+    rank = _elimination_ranks(_undirected(size, pattern.sources, pattern.targets))
+    front, parent, border = np.zeros((3, size), np.int64)
+    graph = _undirected(size, rank[pattern.sources], rank[pattern.targets])
+    if not _call("find_fronts", graph, front, parent, border):
+        raise MemoryError(f"There is not the memory to plan a chain of {size:,} states.")
+    position = np.empty(size, np.int64)
+    position[np.lexsort((-np.arange(size), front))] = np.arange(1, size + 1)
+    pivots = np.bincount(front)
+    return Tree(position[rank], parent[: len(pivots)], pivots, border[: len(pivots)])
+
+
+def fits(pattern: Pattern) -> bool:
+    """Whether eliminating the chain takes at most `MAX_BYTES` of memory."""
+    return tree_of(pattern).bytes <= MAX_BYTES
+
+
+def tables(pattern: Pattern, answers: int = 1, timed: bool = False) -> IndexTable:
+    """The kernel's plan, for `answers` results at each state. See `read_fronts` in checks.cc."""
+    return np.concatenate([packed([[pattern.size, answers, timed]]), _tables(pattern)])
+
+
+@functools.lru_cache(maxsize=4)
+def _tables(pattern: Pattern) -> IndexTable:
+    size, tree = pattern.size, tree_of(pattern)
+    sources, targets = tree.position[pattern.sources], tree.position[pattern.targets]
+    if not fits(pattern):
+        return packed([[0], [0], [], [], [], tree.position, 0 * sources, sources, targets])
+    first_pivot, first_link = offsets(tree.pivots), offsets(tree.border)
+    fronts = np.arange(len(tree.parent))
+    front_of, owner = np.repeat(fronts, tree.pivots), np.repeat(fronts, tree.border)
+    neighbour = np.zeros(first_link[-1], np.int64)
+    graph = _undirected(size, sources - 1, targets - 1)
+    _call("fill_borders", graph, front_of, tree.parent, first_link[:-1] + 1, neighbour)
+    keys = owner * (size + 1) + neighbour
+
+    def index(front: IndexTable, position: IndexTable) -> IndexTable:
+        """A position's row in a front's matrix."""
+        pivot = position - 1 - first_pivot[front]
+        link = np.searchsorted(keys, front * (size + 1) + position) - first_link[front]
+        return np.where(pivot >= 0, tree.border[front] + pivot, link)
+
+    # A rate is stored in the front of whichever of its two states is eliminated first.
+    home = front_of[np.maximum(sources, targets) - 1]
+    row, column = index(home, sources), index(home, targets)
+    pivots, border = tree.pivots[home], tree.border[home]
+    outward = (row - border) * (border + pivots) + column
+    inward = pivots * (border + pivots) + row * pivots + column - border
+    slot = 1 + offsets(tree.slots)[home] + np.where(row >= border, outward, inward)
+    place = index(np.maximum(tree.parent[owner], 0), neighbour)
+    edges = np.where(sources == targets, 0, slot), sources, targets
+    return packed([first_pivot, first_link, tree.parent, neighbour, place, tree.position, *edges])
+
+
+def _undirected(size: int, sources: IndexTable, targets: IndexTable) -> Any:
+    # SciPy's sparse matrices are slow to import.
+    from scipy.sparse import csr_array
+
+    between = sources != targets
+    ends = np.concatenate([sources[between], targets[between]])
+    return csr_array((np.ones(len(ends), bool), (ends, np.roll(ends, len(ends) // 2))), (size,) * 2)
+
+
+def _elimination_ranks(graph: Any) -> IndexTable:
+    """Each state's place in an order of elimination that creates few new edges."""
+    if importlib.util.find_spec("pymetis"):
+        import pymetis
+
+        rows = (x.astype(pymetis.zero_copy_dtype()) for x in (graph.indptr, graph.indices))
+        return np.asarray(pymetis.nested_dissection(pymetis.CSRAdjacency(*rows))[1])
+    from scipy.sparse import diags_array, linalg
+
+    # SciPy gives its minimum-degree order only with a factorisation. This incomplete one drops
+    # every entry, so it is cheap.
+    matrix = (diags_array(graph.sum(0) + 1.0) - graph).tocsc()
+    options = {"SymmetricMode": True}
+    return linalg.spilu(matrix, 1, 1, permc_spec="MMD_AT_PLUS_A", options=options).perm_c
+
+
+def _call(name: str, graph: Any, *arrays: IndexTable) -> bool:
+    rows = (x.astype(np.int64) for x in (graph.indptr, graph.indices))
+    function = library.function(name)
+    function.argtypes = [
+        ctypes.c_int64,
+        *[np.ctypeslib.ndpointer(np.int64, flags="C")] * (2 + len(arrays)),
+    ]
+    function.restype = ctypes.c_bool
+    return function(graph.shape[0], *rows, *arrays)

@@ -1,0 +1,184 @@
+"""Turns evidence into each classifier's probabilities and weight, and finds the invalid rows."""
+
+import dataclasses
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.groups import Groups
+from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg.masses import Masses
+from ctmc_jax._linalg.scaled import Scaled
+
+# Within 2% of 1, with a little to spare for the rounding of the sum.
+SUM_TOLERANCE = 0.02001
+# Logits saturate here before they are divided, so that a derivative by the temperature is finite.
+_LOWEST_LOGIT = -1e30
+
+
+@dataclasses.dataclass(frozen=True)
+class ClassifierOutputs:
+    """Each classifier's probabilities and weight in each row, after the checks of its values.
+
+    An array that is the same for every row has batch axes of size 1. Nothing here is NaN: an
+    illegal output or weight has been replaced by a constant, and its row is marked in `legal`.
+
+    In the formulas, classifier k has the weight w_k and the probabilities p_k. a_ki is 1 if it
+    covers class i and else 0, and d_i = Σ_k w_k a_ki.
+    """
+
+    layout: Layout
+    odds: Masses  # p_k(i) by column, not yet normalised; 0 for a classifier with illegal outputs
+    weights: Masses  # w_k / e^weight_unit, so that the largest is of moderate size
+    weight_unit: Float[Array, "*batch 1"]
+    covered: Bool[Array, "*batch columns"] | None
+    initial: Masses | None  # by class
+    legal: Bool[Array, "*batch"]
+
+    @functools.cached_property
+    def probs(self) -> Masses:
+        """p_k(i), by column."""
+        owner = self.layout.column_classifier
+        totals = owner.sum(self.odds.value(), -1)
+        log_totals = accurate.log(jnp.where(totals > 0, totals, 1))
+        return self.odds * Masses(None, -log_totals).spread(owner)
+
+    @functools.cached_property
+    def covered_cells(self) -> Bool[Array, "*batch cells"] | None:
+        """The `covered` mask by cell. With a mask, each cell has exactly one column."""
+        return None if self.covered is None else self.layout.column_cell.any(self.covered, -1)
+
+    @functools.cached_property
+    def cell_weights(self) -> Masses:
+        """w_k a_ki, by cell."""
+        return self.weights.spread(self.layout.cell_classifier).only(self.covered_cells)
+
+    @functools.cached_property
+    def shares(self) -> Masses:
+        """w_k a_ki / d_i, by cell."""
+        atom = self.layout.cell_atom
+        return self.cell_weights * self.cell_weights.sum(atom).reciprocal().spread(atom)
+
+    @functools.cached_property
+    def known(self) -> Bool[Array, "*batch atoms"]:
+        """The atoms that an active classifier covers."""
+        return self.layout.cell_atom.any(self.cell_weights.positive, -1)
+
+    @functools.cached_property
+    def start(self) -> Masses:
+        """The start distribution over the known atoms, up to a factor."""
+        atom = self.layout.class_atom
+        if self.initial is not None:
+            return self.initial.sum(atom).only(self.known)
+        sizes = constant(np.bincount(atom.ids), self.odds.log)
+        return Masses(sizes, jnp.zeros_like(sizes)).only(self.known)
+
+    @functools.cached_property
+    def valid(self) -> Bool[Array, "*batch"]:
+        """The rows that are not `INVALID_INPUT`."""
+        return self.legal & self.start.positive.any(-1)
+
+
+def read_outputs(layout: Layout, evidence: Evidence, hard: bool = False) -> ClassifierOutputs:
+    """Reads the evidence. With `hard`, each classifier gives all its mass to its top class."""
+    owner, temperature = layout.column_classifier, evidence.temperature
+    legal: Array | bool = True
+    if temperature is not None:
+        positive = (temperature > 0) & (temperature < jnp.inf)
+        legal, temperature = positive.all(-1), jnp.where(positive, temperature, 1)
+    if hard and evidence.bias is None:
+        temperature = None  # It cannot move the top class, and its rounding could make a tie.
+    given, usable = _odds(owner, evidence, temperature)
+    odds = _top_class(layout, given, evidence.bias is not None) if hard else Masses.of(given)
+
+    weights = Masses(None, constant(np.zeros(owner.count), odds.log))
+    if evidence.weights is not None:
+        weights, legal_weights = _replace_illegal(evidence.weights)
+        legal &= legal_weights
+    if evidence.covered is not None:
+        weights = weights.only(owner.any(evidence.covered, -1))
+    legal &= (usable | ~weights.positive).all(-1)
+    if evidence.weights is not None:
+        weights = weights.only(usable)
+    unit = weights.top()
+
+    initial = None
+    if evidence.initial is not None:
+        initial, legal_initial = _replace_illegal(evidence.initial)
+        legal &= legal_initial
+    weights = Masses(weights.factor, weights.log - unit)
+    return ClassifierOutputs(
+        layout, odds, weights, unit, evidence.covered, initial, jnp.asarray(legal)
+    )
+
+
+def sum_to_one(owner: Groups, probs: Float[Array, "*batch columns"]) -> Bool[Array, "*batch _"]:
+    """Whether each classifier's probabilities are legal."""
+    totals = owner.sum(lax.stop_gradient(jnp.where(probs >= 0, probs, jnp.inf)), -1)
+    return jnp.abs(totals - 1) <= SUM_TOLERANCE
+
+
+def constant(values: np.ndarray | Array, like: Array) -> Array:
+    """The same values for every row, in the type and rank of `like`."""
+    return jnp.asarray(values.reshape(*[1] * (like.ndim - 1), -1), like.dtype)
+
+
+def _odds(owner: Groups, evidence: Evidence, temperature: Array | None) -> tuple[Scaled, Array]:
+    """Each column's unnormalised probability, and which classifiers' outputs are legal."""
+
+    def covered(array: Array, otherwise: float) -> Array:
+        return array if evidence.covered is None else jnp.where(evidence.covered, array, otherwise)
+
+    bias = None if evidence.bias is None else covered(evidence.bias, 0)
+    if evidence.logits is None:
+        probs = covered(jnp.concatenate(evidence.probs or [], -1), 0)
+        usable = sum_to_one(owner, probs)
+        kept = owner.spread(usable, -1)
+        probs = jnp.where(kept, probs, 0)
+        logits = covered(jnp.where(kept, jnp.zeros_like(probs), -jnp.inf), -jnp.inf)
+    else:
+        probs, logits = None, covered(jnp.concatenate(evidence.logits, -1), -jnp.inf)
+        if bias is not None:  # A class that is ruled out must not set the shift.
+            logits += jnp.where(bias == -jnp.inf, lax.stop_gradient(bias), 0)
+        logits, usable = _shifted(owner, logits)
+    if temperature is not None:
+        tempered = jnp.maximum(logits, _LOWEST_LOGIT) * owner.spread(1 / temperature, -1)
+        logits = jnp.where(logits > -jnp.inf, tempered, -jnp.inf)
+    if bias is not None:
+        logits, usable = _shifted(owner, logits + bias, probs)
+    return Scaled(probs, logits), usable
+
+
+def _shifted(owner: Groups, logits: Array, probs: Array | None = None) -> tuple[Array, Array]:
+    """Subtracts each classifier's top logit, and says if it was finite. If not, all become −∞."""
+    counted = logits if probs is None else logits + jnp.log(lax.stop_gradient(probs))
+    top = owner.max(jnp.where(counted < jnp.inf, counted, jnp.inf), -1)
+    usable = jnp.isfinite(top)
+    logits = logits - owner.spread(top if probs is None else jnp.where(usable, top, jnp.inf), -1)
+    return jnp.where(logits > -jnp.inf, logits, -jnp.inf), usable
+
+
+def _top_class(layout: Layout, odds: Scaled, biased: bool) -> Masses:
+    """1 for each classifier's largest output. A tie goes to the smaller class index."""
+    owner, values = layout.column_classifier, odds.log
+    if odds.factor is not None:
+        values = values + (jnp.log(odds.factor) if biased else odds.factor)
+    tied = (values == owner.spread(owner.max(values, -1), -1)) & (values > -jnp.inf)
+    rank = jnp.where(tied, constant(-layout.column_class.ids, values), -jnp.inf)
+    picked = tied & (rank == owner.spread(owner.max(rank, -1), -1))
+    return Masses(None, jnp.zeros_like(values)).only(picked)
+
+
+def _replace_illegal(given: Scaled) -> tuple[Masses, Bool[Array, "*batch"]]:
+    """Replaces negative, NaN and infinite numbers by 1, and says which rows had none."""
+    legal = True if given.log is None else given.log < jnp.inf
+    if given.factor is not None:
+        legal &= (given.factor >= 0) & (given.factor < jnp.inf)
+    factor = None if given.factor is None else jnp.where(legal, given.factor, 1)
+    log = None if given.log is None else jnp.where(legal, given.log, 0)
+    return Masses.of(Scaled(factor, log)), jnp.all(legal, -1)

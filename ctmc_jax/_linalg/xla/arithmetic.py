@@ -1,0 +1,244 @@
+"""Arrays of non-negative numbers that can be added, multiplied and divided, but not subtracted.
+
+Without subtraction nothing cancels, so every result keeps its relative accuracy unless it leaves
+the range of its type. `Plain` numbers are fast, and can leave it. `Wide` numbers
+cannot. The batch is the last axis.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Bool, Float
+
+from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.xla.product import product
+
+
+class Grouping(Protocol):
+    """Groups of the items along the first axis, as `Groups` has them."""
+
+    def spread(self, array: Array) -> Array: ...
+
+    def sum(self, array: Array) -> Array: ...
+
+    def max(self, array: Array) -> Array: ...
+
+
+class Number(abc.ABC):
+    """An array of non-negative numbers, as a pytree of equally shaped arrays."""
+
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, values: Float[Array, "..."]) -> Self:
+        """Those values."""
+
+    @classmethod
+    @abc.abstractmethod
+    def exp(cls, logs: Float[Array, "..."]) -> Self:
+        """`e^logs`."""
+
+    @classmethod
+    def of_scaled(cls, given: Scaled) -> Self:
+        """`factor · e^log`."""
+        if given.factor is None:
+            return cls.exp(given.log)
+        factor = cls.of(given.factor)
+        return factor if given.log is None else factor * cls.exp(given.log)
+
+    @classmethod
+    @abc.abstractmethod
+    def indicator(cls, mask: ArrayLike, dtype: DTypeLike) -> Self:
+        """A constant 1 where the mask holds, and a constant 0 elsewhere."""
+
+    @abc.abstractmethod
+    def value(self) -> Float[Array, "..."]:
+        """The nearest floats."""
+
+    @abc.abstractmethod
+    def log(self) -> Float[Array, "..."]:
+        """The natural logarithms."""
+
+    @abc.abstractmethod
+    def halved(self, times: Float[Array, "..."]) -> Self:
+        """Divided exactly by a whole power of 2."""
+
+    @abc.abstractmethod
+    def is_zero(self) -> Bool[Array, "..."]:
+        """Where the numbers are 0."""
+
+    @abc.abstractmethod
+    def reciprocal(self) -> Self:
+        """1 / x, and 0 where x is."""
+
+    @abc.abstractmethod
+    def sum(self, over: int | Grouping = 0) -> Self:
+        """The sum over an axis, or within each group of the first axis."""
+
+    @abc.abstractmethod
+    def __add__(self, other: Self) -> Self: ...
+
+    @abc.abstractmethod
+    def __mul__(self, other: Self) -> Self: ...
+
+    @abc.abstractmethod
+    def __matmul__(self, other: Self) -> Self:
+        """The product of `[i, k, batch]` and `[k, j, batch]`."""
+
+    def constant(self) -> "Number":
+        """The same values, with no derivative."""
+        return self.map(lax.stop_gradient)
+
+    def normalised(self, axis: int = 0) -> Self:
+        """Scaled to sum to 1 over an axis."""
+        return self * self.sum(axis).reciprocal().map(lambda x: jnp.expand_dims(x, axis))
+
+    def where(self, mask: ArrayLike, other: Self | int = 0) -> Self:
+        """These numbers where the mask holds, and elsewhere `other`: numbers, 0 or 1."""
+        if isinstance(other, int):
+            other = self.indicator(bool(other), self.dtype)
+        return self.map(lambda mine, theirs: jnp.where(mask, mine, theirs), other)
+
+    def full(self, value: int, *shape: int) -> Self:
+        """A constant 0 or 1 of that shape, with this batch after it."""
+        return self.indicator(jnp.full((*shape, self.shape[-1]), bool(value)), self.dtype)
+
+    def spread(self, groups: Grouping) -> Self:
+        """Gives each item its group's entry."""
+        return self.map(groups.spread)
+
+    def window(self, start: ArrayLike, size: int, axis: int = 0) -> Self:
+        """`size` consecutive entries, from a `start` that may be traced."""
+        return self.map(
+            lambda x: lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+        )
+
+    def reshape(self, *shape: int) -> Self:
+        """Reshapes every axis but the batch."""
+        return self.map(lambda array: array.reshape(*shape, array.shape[-1]))
+
+    def transposed(self) -> Self:
+        """With the first two axes swapped."""
+        return self.map(lambda array: array.swapaxes(0, 1))
+
+    @classmethod
+    def concatenate(cls, parts: Sequence[Self], axis: int = 0) -> Self:
+        """Joins numbers along an axis."""
+        return jax.tree.map(lambda *arrays: lax.concatenate(arrays, axis), *parts)
+
+    def map(self, rearrange: Callable[..., Array], *others: Self) -> Self:
+        """Applies a function that moves entries about without computing on them."""
+        return jax.tree.map(rearrange, self, *others)
+
+    def __getitem__(self, index: Any) -> Self:
+        return self.map(lambda array: array[index])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return jax.tree.leaves(self)[0].shape
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return jax.tree.leaves(self)[0].dtype
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Plain(Number):
+    """Ordinary floats."""
+
+    array: Array
+
+    @classmethod
+    def of(cls, values: Array) -> Self:
+        return cls(values)
+
+    @classmethod
+    def exp(cls, logs: Array) -> Self:
+        return cls(accurate.exp(logs))
+
+    @classmethod
+    def indicator(cls, mask: ArrayLike, dtype: DTypeLike) -> Self:
+        return cls(jnp.asarray(mask).astype(dtype))
+
+    def value(self) -> Array:
+        return self.array
+
+    def log(self) -> Array:
+        return jnp.where(
+            self.is_zero(), -jnp.inf, accurate.log(self.where(~self.is_zero(), 1).array)
+        )
+
+    def halved(self, times: Array) -> Self:
+        return self.of(self.array * power_of_two(-times))
+
+    def is_zero(self) -> Array:
+        return self.array == 0
+
+    def reciprocal(self) -> Self:
+        return type(self)(_reciprocal(self.array))
+
+    def sum(self, over: int | Grouping = 0) -> Self:
+        return type(self)(self.array.sum(over) if isinstance(over, int) else over.sum(self.array))
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(self.array + other.array)
+
+    def __mul__(self, other: Self) -> Self:
+        return self.of(self.array * other.array)
+
+    def __matmul__(self, other: Self) -> Self:
+        return self.of(product(self.array, other.array))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Floored(Plain):
+    """Floats that are raised to a floor, so that no product of two of them underflows to 0.
+
+    Their zeros are therefore exact, and with them which states can reach which.
+    """
+
+    @classmethod
+    def of(cls, values: Array) -> Self:
+        return cls(raised(values, values > 0))
+
+
+def power_of_two(exponent: Array) -> Array:
+    """2^exponent, exactly, built from its bits. Out of range it is 0 or ∞."""
+    info = jnp.finfo(exponent.dtype)
+    bias = info.maxexp - 1
+    biased = (jnp.clip(exponent, -bias, bias + 1) + bias).astype(f"int{info.bits}")
+    return lax.bitcast_convert_type(biased << info.nmant, exponent.dtype)
+
+
+def plain_dtype() -> jnp.dtype:
+    """float64, which a kernel has wherever the platform does, and otherwise float32."""
+    return jax.dtypes.canonicalize_dtype(jnp.float64)
+
+
+def floor(dtype: DTypeLike) -> float:
+    """The least positive `Floored` number."""
+    return 4 * float(jnp.finfo(dtype).tiny) ** 0.5
+
+
+@jax.custom_jvp
+def raised(values: Array, positive: Array) -> Array:
+    """The values, which are at least the floor where they are known to be positive."""
+    return jnp.where(positive, jnp.maximum(values, floor(values.dtype)), values)
+
+
+@jax.custom_jvp
+def _reciprocal(x: Array) -> Array:
+    return jnp.where(x == 0, 0, 1 / x)
+
+
+raised.defjvp(lambda primals, tangents: (raised(*primals), tangents[0]))
+# JAX's own rule squares the argument, which halves the range of the derivative.
+_reciprocal.defjvps(lambda dx, result, _: -(dx * result) * result)
