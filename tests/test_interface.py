@@ -1,12 +1,8 @@
-"""The public names, arguments and flags. A released line of `interface.txt` never changes.
-
-A signature that gains keywords gets a new line, after the one that was released.
-"""
+"""The public names, arguments and flags, as `interface.txt` pins them."""
 
 import dataclasses
 import enum
 import inspect
-import re
 from pathlib import Path
 
 import typer.main
@@ -47,18 +43,9 @@ def interface():
         yield from (f"ctmc-jax {name} {flag}" for each in command.params for flag in each.opts)
 
 
-def extends(new, old):
-    """Whether a signature is another with more keywords, each with a default."""
-    return "*" in old and re.fullmatch(re.escape(old[:-1]) + r"(, \w+=[^,]+)+\)", new)
-
-
 def test_the_interface_is_the_pinned_one():
     pinned = Path(__file__).with_name("interface.txt").read_text(encoding="utf-8")
-    lines = pinned.splitlines()
-    latest = [
-        old for old, new in zip(lines, [*lines[1:], ""], strict=True) if not extends(new, old)
-    ]
-    assert list(interface()) == latest
+    assert list(interface()) == pinned.splitlines()
 
 
 def test_the_api_page_lists_every_name():
