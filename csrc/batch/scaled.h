@@ -23,6 +23,7 @@ class Scaled {
         units_(scratch.array<Number>(has_log_ && has_factor_ ? width : 0)) {}
 
   const Number* values() const { return values_; }
+  const Real* logs() const { return logs_; }
 
   // Reads the two fields as they are. The factors are then in `values`.
   void load() {

@@ -3,6 +3,7 @@
 
 #include "batch/scaled.h"
 #include "dense/chain.h"
+#include "dense/conventions.h"
 
 namespace ctmc {
 
@@ -23,13 +24,14 @@ class Stationary {
         out_(scratch.array<Number>(plan_.positions())),
         d_rates_(scratch.array<Number>(job.mode == Mode::kValue ? 0 : plan_.edges())),
         rates_(rows_, scratch, kValues, kLogs, chain_.rates, plan_.edges()),
-        initial_(rows_, scratch, kInitial, kLogInitial, scratch.array<Number>(states_), states_) {}
+        initial_(rows_, scratch, kInitial, kLogInitial, scratch.array<Number>(states_), states_),
+        conventions_(job, scratch, rates_) {}
 
   // Returns which rows are done.
   Mask<Real> operator()(Block block) {
     rows_.begin(block);
     rates_.load();
-    if (job_.value[kValues]) rows_.good &= !is_transposed();
+    rows_.good &= conventions_.hold();
     each_loop([&](Index edge) { rates_.ignore(edge); });
     const Real unit = rates_.finish();
     if (!kPlain<Number> || job_.value[kInitial] || job_.value[kLogInitial]) read_start();
@@ -47,9 +49,6 @@ class Stationary {
   }
 
  private:
-  // As in legal.py, the shares of its terms within which a sum is 0, and past which it is not.
-  static constexpr double kRoundings[2][2] = {{1e-5, 1e-5}, {1e-2, 1e-1}};
-
   void read_start() {
     initial_.load();
     initial_.finish();
@@ -76,45 +75,6 @@ class Stationary {
     rates_.vjp(d_rates_);
     by_state(in_, by_state_);
     initial_.vjp(by_state_);
-  }
-
-  // Whether the columns sum to 0, as a generator's rows should, and the rows do not.
-  Mask<Real> is_transposed() {
-    const Number* rates = chain_.rates;
-    Mask<Real> suspect = everywhere<Real>(false);
-    each_loop([&](Index edge) { suspect |= mantissa_of(rates[edge]) < Real{}; });
-    if (plan_.dense && any(suspect)) {  // One column nearly always clears a generator.
-      Number total{}, size{};
-      for (Index edge = 0; edge < plan_.edges(); edge += states_) add_up(rates[edge], total, size);
-      suspect &= imbalance(total, size) <= constant<Real>(kRoundings[1][0]);
-    }
-    if (!any(suspect)) return suspect;
-    const auto worst = [&](bool columns) {
-      fill(in_, plan_.positions());
-      fill(out_, plan_.positions());
-      chain_.each_edge([&](Index edge, Index source, Index target, Index /*slot*/) {
-        add_up(rates[edge], in_[columns ? target : source], out_[columns ? target : source]);
-      });
-      Real found{};
-      for (Index k = 1; k <= states_; k++) found = larger(found, imbalance(in_[k], out_[k]));
-      return found;
-    };
-    const Real of_columns = worst(true), of_rows = worst(false);
-    Mask<Real> transposed = everywhere<Real>(false);
-    for (const auto& [within, past] : kRoundings) {
-      transposed |= (of_columns <= constant<Real>(within)) & (of_rows > constant<Real>(past));
-    }
-    return suspect & transposed;
-  }
-
-  static void add_up(Number rate, Number& total, Number& size) {
-    total += rate;
-    size += select(mantissa_of(rate) < Real{}, -rate, rate);
-  }
-
-  // A sum as a share of its terms, or 1 if that is not known.
-  static Real imbalance(Number total, Number size) {
-    return smaller(constant<Real>(1), magnitude(rounded(total * reciprocal(size))));
   }
 
   // ‖πQ‖₁ over the total flow.
@@ -164,6 +124,7 @@ class Stationary {
   Number *const in_, *const out_;  // by position
   Number* const d_rates_;
   Scaled<Number> rates_, initial_;
+  Conventions<Number> conventions_;
 };
 
 }  // namespace ctmc

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from ctmc_jax._base import labels
 from ctmc_jax._base.arguments import as_array, exactly_one, working_dtype
-from ctmc_jax._chains.conventions import check_convention
+from ctmc_jax._chains.conventions import warn_if_ambiguous
 from ctmc_jax._chains.edges import EdgeList, is_sparse_matrix
 from ctmc_jax._linalg import large
 from ctmc_jax._linalg.graph import Dense, Graph
@@ -69,7 +69,7 @@ class Chains:
             except ValueError as error:
                 raise ValueError(f"{error} {advice}") from None
         if name == "rates":
-            check_convention(graph, values, timed)
+            warn_if_ambiguous(graph, values, timed)
         dtype = working_dtype(values)
         return cls(Scaled.of(values, dtype, log=name == "log_rates"), graph, dtype, states)
 

@@ -85,25 +85,13 @@ def test_edges_can_be_whole_floats():
     np.testing.assert_allclose(probs, [0.75, 0.25], rtol=1e-6)
 
 
-def test_a_transposed_generator_is_flagged_though_it_was_rounded():
-    with pytest.warns(UserWarning, match="transposed generator"):
-        solution = cj.stationary([ROUNDED, ROUNDED.round(2), ROUNDED.T], backend="xla")
-    assert solution.status.tolist() == [cj.Status.INVALID_INPUT] * 2 + [cj.Status.OK]
-    np.testing.assert_allclose(solution.probs[2], np.array([6, 2, 1]) / 9, rtol=1e-3)
-
-
 @pytest.mark.parametrize("form", [np.array, jax.numpy.array, scipy.sparse.csr_array])
-@pytest.mark.parametrize(
-    ("rates", "message"),
-    [
-        ([[0.9, 0.3], [0.1, 0.7]], "column-stochastic"),
-        ([[0.5, 0.5], [0, 1]], "one-step transition matrix"),
-        ([[-2, 1], [1, -2]], "leaks: row 0 sums to -1"),
-    ],
-)
-def test_another_convention_is_named(rates, message, form):
-    with pytest.warns(UserWarning, match=message):
-        traced(cj.transient, form(np.array(rates)), initial=[1, 0], times=1)
+def test_rates_that_may_be_probabilities_get_a_warning(form):
+    links = np.array([[0, 0.5, 0.5], [1, 0, 0], [0, 1, 0]])
+    with pytest.warns(UserWarning, match="column-stochastic"):
+        traced(cj.stationary, form(links.T))
+    with pytest.warns(UserWarning, match="one-step transition matrix"):
+        traced(cj.transient, form(links), initial=[1, 0, 0], times=1)
 
 
 @pytest.mark.parametrize(

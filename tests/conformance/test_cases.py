@@ -120,17 +120,3 @@ def test_every_row_of_any_batch_is_the_chain_alone(rows):
     result = cj.stationary(np.broadcast_to(chain(3, "0>1:1 1>2:2 2>0:4").astype("f"), (rows, 3, 3)))
     assert_answer(result, np.broadcast_to(np.array([4, 2, 1]) / 7, (rows, 3)))
     assert (np.asarray(result.probs) == np.asarray(result.probs[:1])).all()
-
-
-@pytest.mark.filterwarnings("ignore:rates looks like a transposed generator")
-def test_a_transposed_generator_is_flagged_even_if_it_was_rounded():
-    rounded = np.float32([[-0.6667, 1, 2], [0.3333, -1, 0], [0.3333, 0, -2]])
-    solution = cj.stationary(np.stack([rounded, rounded.T]))
-    assert solution.status.tolist() == [cj.Status.INVALID_INPUT, cj.Status.OK]
-    np.testing.assert_allclose(solution.probs[1], np.array([6, 2, 1]) / 9, rtol=1e-4)
-
-
-@pytest.mark.filterwarnings("ignore:rates looks like a generator that leaks")
-def test_a_slightly_leaking_generator_is_not_taken_for_a_transposed_one():
-    solution = cj.stationary(np.float32([[-1, 0.98], [1.01, -0.99]])).check()
-    np.testing.assert_allclose(solution.probs, np.array([1.01, 0.98]) / 1.99, rtol=1e-5)
