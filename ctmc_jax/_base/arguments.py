@@ -29,13 +29,35 @@ def as_array(given: Any, name: str) -> Array | np.ndarray:
     return array
 
 
+def is_concrete(given: Any) -> bool:
+    """Whether this process can see the values of every array in `given`."""
+    return not any(
+        isinstance(leaf, jax.core.Tracer) or not getattr(leaf, "is_fully_addressable", True)
+        for leaf in jax.tree.leaves(given)
+    )
+
+
+def as_mask(given: Any, name: str) -> Array | np.ndarray:
+    """Converts booleans, or the integers 0 and 1, to booleans."""
+    mask = as_array(given, name)
+    if mask.dtype == bool:
+        return mask
+    # Floats may be an additive mask, in which 0 stands for true.
+    if not jnp.issubdtype(mask.dtype, jnp.integer):
+        raise TypeError(
+            f"{name} must be boolean, or the integers 0 and 1, but is {mask.dtype}. "
+            "Pass `mask != 0`."
+        )
+    if is_concrete(mask) and (stray := np.setdiff1d(mask, [0, 1])).size:
+        raise ValueError(f"{name} must be a mask of 0 and 1, but holds {stray[0]}.")
+    return mask != 0
+
+
 def read_where(given: Any, shape: tuple[int, ...]) -> Bool[Array | np.bool, "..."]:
     """Checks a `where` mask, and broadcasts it to `shape`. `None` is true everywhere."""
     if given is None:
         return np.True_
-    mask = jnp.asarray(as_array(given, "where"))
-    if mask.dtype != bool:
-        raise TypeError(f"where must be boolean, but is {mask.dtype}. Pass `mask != 0`.")
+    mask = jnp.asarray(as_mask(given, "where"))
     try:
         return jnp.broadcast_to(mask, shape)
     except ValueError:

@@ -1,5 +1,6 @@
 """Puts the entries of a labelled frame or series in the wanted order, without importing pandas."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -60,7 +61,7 @@ def square(given: Any, name: str) -> tuple[Any, list | None]:
             return columns, columns
         # An axis with pandas' default numbers takes the other's labels, unless those are the same
         # numbers.
-        if set(map(_text, rows)) != set(map(_text, columns)):
+        if set(map(text_of, rows)) != set(map(text_of, columns)):
             if _is_default(frame.index):
                 return columns, columns
             if _is_default(frame.columns):
@@ -86,7 +87,7 @@ def order_of(labels: Sequence, wanted: Sequence, name: str, what: str) -> list[i
     if len(labels) != len(wanted) or list(labels) == list(wanted):
         return None
     # A header that was read from a file holds "3" where the rows hold 3.
-    have, want = (list(map(_text, each)) for each in (labels, wanted))
+    have, want = (list(map(text_of, each)) for each in (labels, wanted))
     place = {label: index for index, label in enumerate(have)}
     if len(place) == len(have) and place.keys() == set(want):
         return [place[label] for label in want]
@@ -116,9 +117,22 @@ def _is_default(index: Any) -> bool:
     return (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1)
 
 
-def _text(label: Any) -> str:
-    whole = isinstance(label, float | np.floating) and float(label).is_integer()
-    return str(int(label) if whole else label)
+def text_of(label: Any) -> str:
+    """A label as text, since a header that was read from a file holds "3" where rows hold 3."""
+    number = isinstance(label, float | np.floating | bool | np.bool_)
+    return str(int(label) if number and float(label).is_integer() else label)
+
+
+def key_of(label: Any) -> str:
+    """What is left of a label without its case, and the marks between its words."""
+    key = re.sub(r"[\s_]|(?<=[^\W\d])[.-](?=\w)", "", text_of(label).casefold())
+    return {"false": "0", "true": "1"}.get(key, key)
+
+
+def abridged(labels: Sequence) -> str:
+    """The first few labels, for a message."""
+    shown = ", ".join(map(repr, labels[:6]))
+    return f"[{shown}]" if len(labels) <= 6 else f"[{shown}, … {len(labels)} in all]"
 
 
 def _some(labels: Sequence[str]) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import json
 from typing import ClassVar, Self, TypeVar
 
 import jax
@@ -52,15 +53,21 @@ _CAUSES = {
 
 def register_result(cls: _Result) -> _Result:
     """Makes a dataclass of arrays a pytree, which an exported function can return."""
-    fields = dataclasses.fields(cls)
+    static = [field.name for field in dataclasses.fields(cls) if field.metadata.get("static")]
+    names = [field.name for field in dataclasses.fields(cls) if field.name not in static]
+
+    def read_static(data: bytes) -> tuple:
+        values = json.loads(data) if data else [None] * len(static)
+        return tuple(tuple(value) if isinstance(value, list) else value for value in values)
+
     jax.tree_util.register_dataclass(cls)
     jax.export.register_pytree_node_serialization(
         cls,
         serialized_name=f"ctmc_jax.{cls.__name__}",
-        serialize_auxdata=lambda _: b"",
-        deserialize_auxdata=lambda _: (),
-        from_children=lambda _, children: cls(
-            **{field.name: child for field, child in zip(fields, children, strict=True)}
+        serialize_auxdata=lambda values: json.dumps(values).encode(),
+        deserialize_auxdata=read_static,
+        from_children=lambda values, children: cls(
+            **dict(zip([*static, *names], [*values, *children], strict=True))
         ),
     )
     return cls

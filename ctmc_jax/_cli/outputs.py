@@ -83,6 +83,8 @@ class AlignedOutputs:
             )
         if unused := len(labels) - len(empty) - len(samples):
             warn(f"{source.path}: {unused:,} labels have no outputs, and are left out.")
+        # Where the classes are numbers, only the indices that `encode` makes are read as such.
+        indices = self.coverage.encode(self.coverage.decode(indices))
         return Labelled(self.samples.ids(0, len(rows)).take(samples), indices, self._take(samples))
 
     def _columns(self) -> int:

@@ -35,6 +35,7 @@ class Combination(HasStatus):
         relevance: `[..., K]`, the sum of `probs` over each classifier's classes. It is the
             probability that the sample is of a class which that classifier knows.
         status: `[...]`, a `Status` for each row.
+        classes: `coverage.classes`, by which `score` reads labels. It is static under `jit`.
 
     Example:
         >>> import ctmc_jax as cj
@@ -49,6 +50,9 @@ class Combination(HasStatus):
     prediction: Int[Array, "*batch"]
     relevance: Float[Array, "*batch classifiers"]
     status: Int[Array, "*batch"]
+    classes: tuple[int | str, ...] | None = dataclasses.field(
+        default=None, repr=False, metadata={"static": True}
+    )
 
     _invalid: ClassVar[str] = (
         "NaN, +inf, a classifier whose logits are all -inf, a negative weight or probability, "
@@ -174,4 +178,5 @@ def combine(
 
 @functools.partial(jax.jit, static_argnames=("rule", "backend"))
 def _combine(inputs: Inputs, rule: Rule, backend: str) -> Combination:
-    return Combination(*rule.merge(inputs.layout, inputs.evidence(), rule.hard, backend))
+    merged = rule.merge(inputs.layout, inputs.evidence(), rule.hard, backend)
+    return Combination(*merged, classes=inputs.coverage.classes)

@@ -17,9 +17,10 @@ from ctmc_jax._ensemble.combine import Outputs, combine
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.fitted import Fit
 from ctmc_jax._ensemble.frames import check_rows
+from ctmc_jax._ensemble.indices import LEFT_OUT, read_labels
 from ctmc_jax._ensemble.inputs import plain_arguments, read_inputs
 from ctmc_jax._ensemble.rules import RULES
-from ctmc_jax._ensemble.scoring import RowScores, Scores, read_labels, score_rows, summarise
+from ctmc_jax._ensemble.scoring import RowScores, Scores, score_rows, summarise
 
 MAX_RESAMPLES = 1_000_000
 
@@ -53,7 +54,7 @@ class Comparison:
 
 def compare(
     coverage: Coverage,
-    labels: ArrayLike,
+    labels: Any,
     *,
     logits: Outputs | None = None,
     probs: Outputs | None = None,
@@ -80,7 +81,7 @@ def compare(
 
     Args:
         coverage: The classes of each classifier.
-        labels: Each row's class, as an index from `Coverage.encode`, or −1 to leave the row out.
+        labels: Each row's class, as for `score`. One that no classifier knows counts as wrong.
         logits: The classifiers' outputs, as for `combine`.
         probs: Their probabilities, instead.
         choices: Their hard labels, instead.
@@ -105,7 +106,7 @@ def compare(
         >>> import ctmc_jax as cj
         >>> coverage = cj.Coverage([["cat", "dog", "fox"], ["dog", "fox", "owl"]])
         >>> probs = [[[0.7, 0.1, 0.2], [0.1, 0.1, 0.8]], [[0.2, 0.4, 0.4], [0.1, 0.8, 0.1]]]
-        >>> labels = coverage.encode(["cat", "fox"])
+        >>> labels = ["cat", "fox"]
         >>> comparison = cj.compare(coverage, labels, probs=probs, rules=["ctmc", "mean"])
         >>> [f"{comparison.scores[rule].log_loss:.2f}" for rule in comparison.rules]
         ['0.43', '0.64']
@@ -122,8 +123,9 @@ def compare(
     given |= {"weights": weights, "temperature": temperature, "initial": initial}
     check_rows(labels=labels, logits=logits, probs=probs)
     given = plain_arguments(coverage, given | {"covered": covered, "bias": bias})
-    labels = read_labels(labels, read_inputs(coverage, **given).batch, coverage.num_classes)
-    rows = np.flatnonzero(np.asarray(labels) >= 0)
+    batch = read_inputs(coverage, **given).batch
+    labels = read_labels(labels, batch, coverage.num_classes, coverage.classes)
+    rows = np.flatnonzero(np.asarray(labels) != LEFT_OUT)
     if not len(rows):
         raise ValueError("There is no labelled row to compare the rules on.")
 

@@ -5,16 +5,16 @@ import dataclasses
 import functools
 import itertools
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
+from ctmc_jax._base.labels import abridged, labels_of
+from ctmc_jax._ensemble.indices import LEFT_OUT, UNKNOWN, Label, class_index
 from ctmc_jax._ensemble.names import as_indices
-
-Label = int | str
 
 MAX_CLASSIFIERS = 50_000
 MAX_COLUMNS = 10_000_000
@@ -31,7 +31,8 @@ class Coverage:
 
     Args:
         domains: For each classifier, its classes (integers or strings) in the order of its
-            output columns. A whole float counts as an integer.
+            output columns. A whole float counts as an integer. A mapping from class to column or
+            from column to class, such as a model's `label2id` or `id2label`, serves too.
         classes: The order of the combined output. By default, the sorted union of the domains.
 
     Example:
@@ -174,6 +175,14 @@ class Coverage:
     def encode(self, labels: Any, classifier: int | None = None) -> Int[np.ndarray, "..."]:
         """Converts class labels to indices into `classes`. It cannot be called under `jit`.
 
+        A missing label (`None`, NaN, or −1 or −100 if that is no class) gives −1, which leaves its
+        row out of a score. A label that no classifier knows gives −2, which counts as wrong. It
+        raises if no label is known, or if one differs from a class only in case or spacing.
+
+        The indices are int32. But if the classes are numbers other than their own indices, such as
+        1 to 10, they are int16 (uint32 past 32,768 classes). Keep that dtype: it is how `score`
+        and the others tell indices from classes, even under `jit`.
+
         Args:
             labels: A label, or an array or list of them.
             classifier: If given, the indices are that classifier's columns instead, with −1 for a
@@ -187,26 +196,20 @@ class Coverage:
             >>> print(coverage.encode(["fox", "cat"], classifier=1))
             [ 1 -1]
         """
-        labels = as_indices(labels, "labels")
-        try:
-            indices = np.array([self._index[label] for label in labels.ravel().tolist()], np.int32)
-        except KeyError as error:
-            raise ValueError(
-                f"Label {error.args[0]!r} is not one of the coverage's classes, "
-                f"{abridged(self.classes)}."
-            ) from None
-        if classifier is not None:
-            own = self._indices[self._classifier(classifier)]
-            columns = np.full(self.num_classes, -1, np.int32)
-            columns[own] = np.arange(len(own))
-            indices = columns[indices]
-        return indices.reshape(labels.shape)
+        index = class_index(self.classes)
+        indices = index.encode(labels)
+        if classifier is None:
+            return indices.astype(index.dtype)
+        own = self._indices[self._classifier(classifier)]
+        columns = np.full(self.num_classes + 2, LEFT_OUT, np.int32)  # with places for −1 and −2
+        columns[own] = np.arange(len(own))
+        return np.asarray(columns[indices])
 
     def decode(self, indices: Any, classifier: int | None = None) -> Any:
         """Converts indices back to class labels, in nested lists of the same shape.
 
         Args:
-            indices: Indices into `classes`, such as a `prediction`. An index of −1 gives `None`.
+            indices: Indices into `classes`, such as a `prediction`. −1 and −2 give `None`.
             classifier: If given, the indices are that classifier's columns instead.
 
         Example:
@@ -218,10 +221,11 @@ class Coverage:
         indices = as_indices(indices, "indices")
         if indices.size and not np.issubdtype(indices.dtype, np.integer):
             raise TypeError(f"decode takes integer indices, but got {indices.dtype}.")
-        if (stray := indices[(indices < -1) | (indices >= len(labels))]).size:
-            raise ValueError(f"Index {stray[0]} is outside the range −1 to {len(labels) - 1}.")
-        table = np.array([*labels, None], dtype=object)
-        return table[indices.ravel().astype(int)].reshape(indices.shape).tolist()
+        indices = indices.astype(np.int32 if indices.dtype == np.uint32 else int)
+        if (stray := indices[(indices < UNKNOWN) | (indices >= len(labels))]).size:
+            raise ValueError(f"Index {stray[0]} is outside the range −2 to {len(labels) - 1}.")
+        table = np.array([*labels, None, None], dtype=object)
+        return table[indices.ravel()].reshape(indices.shape).tolist()
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -275,6 +279,10 @@ def _read_domains(domains: Iterable[Iterable[Label]]) -> tuple[tuple[Label, ...]
 
 
 def _read_labels(given: Any, name: str) -> tuple[Label, ...]:
+    if hasattr(given, "items") and (keys := labels_of(given)) and not hasattr(given, "columns"):
+        given = _read_series(keys, given.tolist(), name)
+    if isinstance(given, Mapping):
+        given = _read_mapping(given, name)
     if hasattr(given, "tolist"):
         given = given.tolist()
     if isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable):
@@ -286,6 +294,42 @@ def _read_labels(given: Any, name: str) -> tuple[Label, ...]:
         [(repeated, _)] = collections.Counter(labels).most_common(1)
         raise ValueError(f"{name} lists class {repeated!r} more than once.")
     return labels
+
+
+def _read_series(keys: list, values: list, name: str) -> list | dict:
+    """A series as a mapping if its index names the classes, and else as a list."""
+    if all(isinstance(key, str) for key in keys) and not isinstance(values[0], str):
+        return dict(zip(keys, values, strict=True))
+    if set(keys) == set(range(len(keys))) and keys != sorted(keys):
+        raise ValueError(
+            f"{name} is a series whose index may number the columns in another order. Pass "
+            ".to_dict() if it does, and .tolist() if not."
+        )
+    return values
+
+
+def _read_mapping(given: Mapping, name: str) -> list[Label]:
+    """The classes in the order of their columns, whichever side of the mapping numbers those."""
+    keys, values = ([_read_label(x, name) for x in side] for side in (given, given.values()))
+    # In JSON the keys of `id2label` are strings, so numerals are tried where no side has integers.
+    for kind in int, str:
+        columns = list(map(kind, range(len(keys))))
+        readings = [
+            list(map(dict(zip(numbers, labels, strict=True)).__getitem__, columns))
+            for numbers, labels in ((keys, values), (values, keys))
+            if set(numbers) == set(columns)
+        ]
+        if readings and readings[0] != readings[-1]:
+            raise ValueError(
+                f"{name} may map columns to classes or classes to columns, and the two differ. "
+                "List the classes in the order of their columns."
+            )
+        if readings:
+            return readings[0]
+    raise ValueError(
+        f"{name} is a mapping, so its keys or its values must number the columns 0 to "
+        f"{len(keys) - 1}, but it maps {abridged(keys)} to {abridged(values)}."
+    )
 
 
 def _read_label(label: Any, name: str) -> Label:
@@ -304,9 +348,3 @@ def _check_size(classifiers: int, columns: int) -> None:
             f"The coverage is past the limit of {MAX_CLASSIFIERS:,} classifiers and "
             f"{MAX_COLUMNS:,} output columns."
         )
-
-
-def abridged(labels: Sequence[Label]) -> str:
-    """The first few labels, for a message."""
-    shown = ", ".join(map(repr, labels[:6]))
-    return f"[{shown}]" if len(labels) <= 6 else f"[{shown}, … {len(labels)} in all]"

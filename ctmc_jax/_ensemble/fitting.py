@@ -15,10 +15,10 @@ from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.fitted import Fit, combine_fitted
 from ctmc_jax._ensemble.frames import check_rows
+from ctmc_jax._ensemble.indices import read_labels
 from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_columns, read_inputs
 from ctmc_jax._ensemble.layouts import split_columns
 from ctmc_jax._ensemble.rules import RULES
-from ctmc_jax._ensemble.scoring import read_labels
 
 _MAX_STEPS = 500
 # Bounds on the unknowns. They keep the line search, and an unregularised fit, within float32.
@@ -29,7 +29,7 @@ _BIAS_BOUND = 100.0
 
 def fit(
     coverage: Coverage,
-    labels: ArrayLike,
+    labels: Any,
     *,
     logits: Outputs | None = None,
     probs: Outputs | None = None,
@@ -52,14 +52,15 @@ def fit(
     With `bias`, each column's bias b is learnt too, and (b − start)² joins the sum in the penalty.
 
     A row is left out if its label is −1, if it is invalid, or if the rule gives its label a
-    probability of exactly 0, which no weight or temperature can change.
+    probability of exactly 0, which no weight or temperature can change. So is a row whose label no
+    classifier knows.
 
     This function cannot be called under `jit`. Calls with the same coverage, rule and shapes share
     one compilation.
 
     Args:
         coverage: The classes of each classifier.
-        labels: Each validation row's class, as an index from `Coverage.encode`.
+        labels: Each validation row's class, as for `score`.
         logits: The classifiers' outputs, as for `combine`, on rows that they were not trained on.
         probs: Their probabilities, instead.
         rule: Any rule but `"vote"` and `"trace"`, which see only hard labels.
@@ -82,7 +83,7 @@ def fit(
         >>> import ctmc_jax as cj
         >>> coverage = cj.Coverage([["cat", "dog"]])
         >>> logits = [np.log([[9, 1]] * 4)]
-        >>> labels = coverage.encode(["cat", "cat", "cat", "dog"])
+        >>> labels = ["cat", "cat", "cat", "dog"]
         >>> fitted = cj.fit(coverage, labels, logits=logits, regularisation=0)
         >>> print(fitted.temperature.round(1), fitted.combine(logits=logits).probs[0].round(2))
         [2.] [0.75 0.25]
@@ -106,7 +107,7 @@ def fit(
     check_rows(labels=labels, logits=logits, probs=probs)
     given = plain_arguments(coverage, given)
     inputs = read_inputs(coverage, **given)
-    labels = read_labels(labels, inputs.batch, coverage.num_classes)
+    labels = read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes)
     given, start = jax.tree.map(_on_device, given), _read_start(coverage, bias)
     # The unknowns are log w, log T and the biases' departures from their start, if they have one.
     count, biases = coverage.num_classifiers, 0 if start is None else len(start)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ctmc_jax._base.arguments import as_array, batch_shape, exactly_one, working_dtype
+from ctmc_jax._base.arguments import as_array, as_mask, batch_shape, exactly_one, working_dtype
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import unmasked, without_labels
 from ctmc_jax._ensemble.layouts import layout_of
@@ -189,10 +189,7 @@ def _with_batch(array: Any, batch: tuple[int, ...]) -> Any:
 
 
 def _read_mask(coverage: Coverage, covered: Any) -> list[Array | np.ndarray]:
-    masks = read_columns(coverage, "covered", covered)
-    if stray := [mask.dtype for mask in masks if mask.dtype != bool]:
-        raise TypeError(f"covered must be boolean, but is {stray[0]}. Pass `mask != 0`.")
-    return masks
+    return [as_mask(mask, "covered") for mask in read_columns(coverage, "covered", covered)]
 
 
 def read_columns(coverage: Coverage, name: str, given: Any) -> list[Array | np.ndarray]:

@@ -24,5 +24,7 @@ def as_indices(given: Any, name: str) -> np.ndarray:
             "for indices pass array.filled(-1)."
         )
     array = np.asarray(given)
+    if array.dtype.kind == "U" and isinstance(given, list | tuple):
+        return np.asarray(given, object)  # Or else a NaN among strings would become one.
     whole = array.dtype.kind == "f" and np.all((array == array.round()) & (np.abs(array) < 2**53))
     return array.astype(np.int64) if whole else array

@@ -1,6 +1,7 @@
 """Measures each classifier alone, on the rows of its own classes."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +13,9 @@ from ctmc_jax._base.arguments import read_where
 from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import check_rows
+from ctmc_jax._ensemble.indices import read_labels
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
-from ctmc_jax._ensemble.scoring import nan_if_out_of_range, ratio, read_labels
+from ctmc_jax._ensemble.scoring import nan_if_out_of_range, ratio
 from ctmc_jax._linalg.softmax import constant
 
 _AVERAGES = ("macro", "micro", "weighted")
@@ -21,7 +23,7 @@ _AVERAGES = ("macro", "micro", "weighted")
 
 def reliability(
     coverage: Coverage,
-    labels: ArrayLike,
+    labels: Any,
     *,
     logits: Outputs | None = None,
     probs: Outputs | None = None,
@@ -67,7 +69,7 @@ def reliability(
         raise ValueError(f"Unknown average {average!r}. Use one of {', '.join(_AVERAGES)}.")
     check_rows(labels=labels, logits=logits, probs=probs)
     inputs = read_inputs(coverage, logits=logits, probs=probs, choices=choices, covered=covered)
-    labels = read_labels(labels, inputs.batch, coverage.num_classes)
+    labels = read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes)
     where = read_where(where, (*inputs.batch, coverage.num_classifiers))
     return _reliability(inputs, labels, where, average)
 

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int
@@ -13,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ctmc_jax._base.arguments import read_where
 from ctmc_jax._base.status import Status, register_result
 from ctmc_jax._ensemble.combine import Combination
-from ctmc_jax._ensemble.names import as_indices
+from ctmc_jax._ensemble.indices import LEFT_OUT, UNKNOWN, in_range, read_labels
 
 _CALIBRATION_BINS = 15
 
@@ -39,18 +38,20 @@ class Scores:
     calibration_error: Float[Array, ""]
 
 
-def score(result: Combination, labels: ArrayLike, *, where: ArrayLike | None = None) -> Scores:
+def score(result: Combination, labels: Any, *, where: ArrayLike | None = None) -> Scores:
     """Measures the error, F1, log loss and calibration of a merged result against its labels.
 
     `Scores` defines each measure. They are taken over all the rows together, and are NaN if no row
     counts. A tie goes to the smaller class index. An invalid row counts as wrong, with an infinite
-    loss. The calibration error leaves it out, since it states no confidence.
+    loss. The calibration error leaves it out, since it states no confidence. A label that no
+    classifier knows counts as wrong too, with an infinite loss. For F1, all such are one class.
 
     Args:
         result: What `combine` returned.
-        labels: Each row's class, as an index from `Coverage.encode`, or −1 to leave the row out.
-            An index out of range raises, or under `jit` gives NaN.
-        where: A boolean mask of the rows that count.
+        labels: Each row's class, or its index from `Coverage.encode`. `None` or −1 leaves the row
+            out. Under `jit`, pass indices. Integers that could be classes or indices, with
+            different meanings, are refused: encode them.
+        where: A mask of the rows that count.
 
     Returns:
         `Scores`, with a scalar for each measure.
@@ -61,7 +62,7 @@ def score(result: Combination, labels: ArrayLike, *, where: ArrayLike | None = N
         >>> import ctmc_jax as cj
         >>> coverage = cj.Coverage([["cat", "dog"]])
         >>> result = cj.combine(coverage, probs=[[[0.8, 0.2], [0.75, 0.25]]])
-        >>> scores = cj.score(result, coverage.encode(["cat", "dog"]))
+        >>> scores = cj.score(result, ["cat", "dog"])
         >>> print(f"{scores.top1_error:.2f} {scores.log_loss:.4f}")  # −(log 0.8 + log 0.25) / 2
         0.50 0.8047
     """
@@ -70,31 +71,8 @@ def score(result: Combination, labels: ArrayLike, *, where: ArrayLike | None = N
             f"score takes the Combination that combine returns, but got a {type(result).__name__}."
         )
     *batch, num_classes = result.log_probs.shape
-    labels = read_labels(labels, tuple(batch), num_classes)
+    labels = read_labels(labels, tuple(batch), num_classes, result.classes)
     return _score(result, labels, read_where(where, tuple(batch)))
-
-
-def read_labels(given: Any, batch: tuple[int, ...], num_classes: int) -> Any:
-    """Checks the labels' type and shape, and their range if their values are at hand."""
-    on_device = isinstance(given, jax.Array) and (
-        isinstance(given, jax.core.Tracer) or jnp.issubdtype(given.dtype, jnp.integer)
-    )
-    labels = given if on_device else as_indices(given, "labels")
-    if labels.size and not jnp.issubdtype(labels.dtype, jnp.integer):
-        raise TypeError(
-            f"labels must be integer indices into coverage.classes, but have dtype {labels.dtype}. "
-            "Pass coverage.encode(labels)."
-        )
-    if labels.shape != batch:
-        raise ValueError(f"labels has shape {labels.shape}, but the rows have shape {batch}.")
-    if not isinstance(labels, jax.core.Tracer) and getattr(labels, "is_fully_addressable", True):
-        values = np.asarray(labels)
-        if (stray := values[(values < -1) | (values >= num_classes)]).size:
-            raise ValueError(
-                f"labels holds {stray[0]}, but an index into coverage.classes is 0 to "
-                f"{num_classes - 1}, or −1 to leave a row out. Pass coverage.encode(labels)."
-            )
-    return labels.astype(np.int32)
 
 
 class RowScores(NamedTuple):
@@ -114,11 +92,12 @@ def score_rows(result: Combination, labels: Int[Array, "*batch"]) -> RowScores:
     classes = jnp.arange(log_probs.shape[-1], dtype=labels.dtype).reshape(*[1] * labels.ndim, -1)
     own = jnp.where(classes == labels[..., None], log_probs, 0).sum(-1, keepdims=True)
     ahead = (log_probs > own) | ((log_probs == own) & (classes < labels[..., None]))
+    lost = invalid | (labels == UNKNOWN)
     measured = RowScores(
         label=labels,
         prediction=result.prediction,
-        outside_top5=invalid | ((ahead.sum(-1) >= 5) & (result.prediction != labels)),
-        loss=jnp.where(invalid, jnp.inf, -own[..., 0]),
+        outside_top5=lost | ((ahead.sum(-1) >= 5) & (result.prediction != labels)),
+        loss=jnp.where(lost, jnp.inf, -own[..., 0]),
         confidence=jnp.where(invalid, 0, result.probs.max(-1)),
     )
     return jax.tree.map(_flatten_unsharded, measured)
@@ -133,7 +112,8 @@ def summarise(measured: RowScores, counts: Int[Array, " rows"], num_classes: int
         return jnp.sum(repeats * jnp.where(counts > 0, values.astype(dtype), 0)) / repeats.sum()
 
     def per_class(classes: Array, counts: Array) -> Array:
-        return jax.ops.segment_sum(counts, classes, num_classes).astype(dtype)  # drops index −1
+        classes = jnp.where(classes == UNKNOWN, num_classes, classes)
+        return jax.ops.segment_sum(counts, classes, num_classes + 1).astype(dtype)  # drops −1
 
     hits = per_class(measured.label, jnp.where(right, counts, 0))
     mentions = per_class(measured.label, counts) + per_class(measured.prediction, counts)
@@ -154,14 +134,14 @@ def summarise(measured: RowScores, counts: Int[Array, " rows"], num_classes: int
 @jax.jit
 def _score(result: Combination, labels: Array, where: Array) -> Scores:
     num_classes = result.log_probs.shape[-1]
-    measured = score_rows(result, jnp.where(where, labels, -1))
-    scores = summarise(measured, (measured.label >= 0).astype(jnp.int32), num_classes)
+    measured = score_rows(result, jnp.where(where, labels, LEFT_OUT))
+    scores = summarise(measured, (measured.label != LEFT_OUT).astype(jnp.int32), num_classes)
     return nan_if_out_of_range(scores, measured.label, num_classes)
 
 
 def nan_if_out_of_range(scores: Any, labels: Array, num_classes: int) -> Any:
     """Makes the scores NaN if any label is out of range, which cannot raise under `jit`."""
-    known = jnp.all((labels >= -1) & (labels < num_classes))
+    known = jnp.all(in_range(labels, num_classes))
     return jax.tree.map(lambda x: jnp.where(known, x, jnp.nan), scores)
 
 

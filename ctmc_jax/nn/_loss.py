@@ -1,17 +1,20 @@
 """The loss of an ensemble, and of a specialist on its own classes."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ctmc_jax import Combination, Status
-from ctmc_jax._base.arguments import read_where
+from ctmc_jax._base.arguments import is_concrete, read_where
+from ctmc_jax._ensemble.indices import IGNORED, LEFT_OUT, UNKNOWN, Label, class_index, read_labels
 
 
 def cross_entropy(
     result: Combination | Float[ArrayLike, "*batch classes"],
-    targets: Int[ArrayLike, "*batch"] | Float[ArrayLike, "*batch classes"],
+    targets: Any,
     where: Bool[ArrayLike, "*#batch"] | None = None,
 ) -> Float[Array, ""]:
     """Computes the mean cross-entropy loss of an ensemble's result, or of one network's logits.
@@ -21,17 +24,18 @@ def cross_entropy(
         −Σ_i t_i log p_i
 
     A row is left out, and adds exactly nothing to the gradient, if `where` is false, if its target
-    is −1, or if its status is `INVALID_INPUT`. The mean of no rows is 0. But if there are rows to
-    score and all are invalid, it is NaN, so that a broken model never looks perfect.
+    is −1 or −100 or a class that no classifier knows, or if its status is `INVALID_INPUT`. The mean
+    of no rows is 0. But if there are rows to score and all are invalid or of unknown classes, it is
+    NaN, so that a broken model never looks perfect.
 
     A target that no classifier covers in its row has an infinite loss, so leave such a row out with
     `where`.
 
     Args:
         result: A `Combination`, or one network's logits.
-        targets: Class indices, as from `Coverage.encode`, or a distribution over the classes for
-            each row. An index out of range gives NaN.
-        where: A boolean mask of the rows that count.
+        targets: A distribution over the classes for each row, or each row's class: as for `score`
+            with a `Combination`, and its column with logits. An index out of range gives NaN.
+        where: A mask of the rows that count.
 
     Returns:
         A scalar, in float32 or a wider type.
@@ -48,10 +52,12 @@ def cross_entropy(
     """
     scores = result.log_probs if isinstance(result, Combination) else jnp.asarray(result)
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
-    targets, wanted = _read_targets(_as_numbers(targets), scores)
+    classes = result.classes if isinstance(result, Combination) else None
+    targets, indices = _read_targets(targets, scores, classes)
+    wanted = indices != LEFT_OUT
     if where is not None:
         wanted &= read_where(where, wanted.shape)
-    counted = wanted
+    counted = wanted & (indices != UNKNOWN)
     if isinstance(result, Combination):
         counted &= result.status != Status.INVALID_INPUT
 
@@ -63,37 +69,40 @@ def cross_entropy(
     return jnp.where(wanted.any() & ~counted.any(), jnp.nan, loss)
 
 
-def _as_numbers(targets: ArrayLike) -> Array:
-    if np.ma.isMaskedArray(targets):
-        raise TypeError("targets is a masked array. Pass its data, and its rows' mask in `where`.")
-    try:
-        return jnp.asarray(targets)
-    except (TypeError, ValueError) as error:
-        raise TypeError(
-            "targets must be an array of numbers. Coverage.encode turns labels into indices."
-        ) from error
-
-
 def _read_targets(
-    targets: Array, scores: Float[Array, "*batch classes"]
-) -> tuple[Float[Array, "*batch classes"], Bool[Array, "*batch"]]:
-    """The targets as distributions, and which rows have one."""
-    batch, classes = scores.shape[:-1], scores.shape[-1]
+    given: Any, scores: Float[Array, "*batch classes"], classes: tuple[Label, ...] | None
+) -> tuple[Float[Array, "*batch classes"], Array]:
+    """The targets as distributions, and each row's index, which is 0 if it was a distribution."""
+    if np.ma.isMaskedArray(given):
+        raise TypeError("targets is a masked array. Pass its data, and its rows' mask in `where`.")
+    on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
+    targets = jnp.asarray(given) if on_device else np.asarray(given)
+    batch, size = scores.shape[:-1], scores.shape[-1]
     if targets.shape == scores.shape:
-        return targets.astype(scores.dtype), jnp.ones(batch, bool)
+        return jnp.asarray(targets, scores.dtype), jnp.zeros(batch, int)
     if targets.shape != batch:
         raise ValueError(
             f"targets has shape {targets.shape}, but must be {batch} for class indices or "
             f"{scores.shape} for distributions."
         )
-    # Under `jit` no value can be seen, and a fraction is then out of range.
-    whole = targets == jnp.round(targets) if jnp.issubdtype(targets.dtype, jnp.floating) else True
-    if targets.dtype == bool or not (isinstance(whole, jax.core.Tracer) or np.all(whole)):
+    whole: Any = True
+    if jnp.issubdtype(targets.dtype, jnp.floating):
+        whole = targets == targets.round()
+        # Under `jit` no value can be seen, and a fraction is then out of range.
+        if not is_concrete(whole) or whole.all():
+            given = targets = targets.astype(int)
+    is_integer = jnp.issubdtype(targets.dtype, jnp.integer)
+    if classes is not None and (not is_integer or class_index(classes).is_ambiguous):
+        targets = read_labels(given, batch, size, classes)
+    elif not is_integer:
         raise TypeError(
             f"Class indices must be integers or whole floats, but targets is {targets.dtype}. "
             "Coverage.encode turns labels into indices."
         )
-    indices = jnp.where(whole, targets.astype(int), classes)
-    known = (indices >= 0) & (indices < classes)
-    one_hot = jax.nn.one_hot(indices, classes, dtype=scores.dtype)
-    return jnp.where(known[..., None], one_hot, jnp.nan), indices != -1
+    indices = jnp.asarray(targets).astype(jnp.int32)
+    if not is_concrete(whole):
+        indices = jnp.where(whole, indices, size)
+    indices = jnp.where(indices == IGNORED, LEFT_OUT, indices)
+    known = (indices >= 0) & (indices < size)
+    one_hot = jax.nn.one_hot(indices, size, dtype=scores.dtype)
+    return jnp.where(known[..., None], one_hot, jnp.nan), indices
