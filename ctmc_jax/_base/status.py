@@ -3,7 +3,8 @@
 import dataclasses
 import enum
 import json
-from typing import ClassVar, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,11 @@ from jax.custom_derivatives import linear_call
 from jaxtyping import Array, Bool, Int
 
 _Result = TypeVar("_Result", bound=type)
+_Checked = TypeVar("_Checked", bound="HasStatus")
+
+Row = tuple[int, ...]
+# Says why a row has its status, or gives `None` if it cannot tell.
+Cause = Callable[..., str | None]
 
 
 class Status(enum.IntEnum):
@@ -24,9 +30,10 @@ class Status(enum.IntEnum):
         OK: There is one answer, and the row holds it.
         NOT_UNIQUE: There are several answers, as when a chain has several closed classes. The row
             holds the limit from `initial`.
-        NOT_CONVERGED: An iteration ran out of steps or broke down. The row holds its last estimate.
-        INVALID_INPUT: The row's input is not legal, as with a NaN or a negative rate. The row holds
-            NaN.
+        NOT_CONVERGED: An iteration ran out of steps, broke down, or has no optimum to reach. The
+            row holds its last estimate.
+        INVALID_INPUT: The row's input is not legal, as with a NaN, a negative rate or a transposed
+            matrix. The row holds NaN.
 
     Example:
         >>> import ctmc_jax as cj
@@ -97,9 +104,11 @@ class HasStatus:
 
     status: Int[Array, "..."]
     _invalid: ClassVar[str] = (
-        "NaN, +inf, a negative rate or time, no start mass, a state out of range, or a transposed "
-        "generator"
+        "NaN, +inf, a negative rate or time, no start mass, a state out of range, a generator that "
+        "leaks or is transposed, or a stochastic matrix that does not suit"
     )
+    # For the first row of each status. They are no part of the pytree, so they do not leave `jit`.
+    _causes: Mapping[Status, Cause] = {}
 
     def check(self) -> Self:
         """Returns this result if every row is `OK`. It cannot be called under `jit`.
@@ -116,16 +125,57 @@ class HasStatus:
         problems = []
         for code, cause in ({Status.INVALID_INPUT: self._invalid} | _CAUSES).items():
             if len(rows := np.argwhere(status == code)):
-                first = ", ".join(str(r[0] if len(r) == 1 else tuple(r)) for r in rows[:5].tolist())
+                first = ", ".join(map(_shown, rows[:5]))
                 place = (
                     f" in {len(rows)} of {status.size} rows, first {first}" if status.ndim else ""
                 )
-                cause = self._cause(code, tuple(rows[0].tolist())) or cause
+                if code in self._causes and (found := self._causes[code]()):
+                    cause = f"in row {_shown(rows[0])}, {found}" if status.ndim else found
+                elif code == Status.INVALID_INPUT and code not in self._causes:
+                    cause += ". To learn which, make the call outside jit and check its result"
                 problems.append(f"{code.name}{place}: {cause}.")
         if problems:
             raise ValueError("\n".join(problems))
         return self
 
-    def _cause(self, status: Status, row: tuple[int, ...]) -> str | None:
-        """The exact cause of that row's status, or `None` if it is not known."""
-        return None
+
+def with_causes(
+    result: _Checked, inputs: Any, cause_of: Callable[[Status, Row], Cause]
+) -> _Checked:
+    """Lets `check()` explain the first row of each status, if the values of `inputs` are known.
+
+    `cause_of` copies out that one row's inputs. So a result keeps no batch alive, and its message
+    does not change with what becomes of the arguments.
+    """
+    if all(map(_is_readable, jax.tree.leaves((result.status, inputs)))):
+        status = jax.device_get(result.status)
+        if status.any():
+            found = {code: np.argwhere(status == code) for code in Status if code != Status.OK}
+            vars(result)["_causes"] = {
+                code: cause_of(code, tuple(rows[0])) for code, rows in found.items() if len(rows)
+            }
+    return result
+
+
+def row_of(arrays: Any, row: Row, ndim: int = 1) -> Any:
+    """A copy of one row of each array, whose axes before the last `ndim` broadcast to the batch."""
+
+    def copied(array: Any) -> np.ndarray:
+        batch = array.shape[: array.ndim - ndim]
+        own = zip(row[len(row) - len(batch) :], batch, strict=True)
+        return np.array(jax.device_get(array)[tuple(index % length for index, length in own)])
+
+    return jax.tree.map(copied, arrays)
+
+
+def figure(value: float) -> str:
+    """A number as a cause shows it."""
+    return "NaN" if np.isnan(value) else f"{value:.4g}"
+
+
+def _is_readable(leaf: Any) -> bool:
+    return not isinstance(leaf, jax.core.Tracer) and getattr(leaf, "is_fully_addressable", True)
+
+
+def _shown(row: np.ndarray) -> str:
+    return str(row.item() if len(row) == 1 else tuple(row.tolist()))

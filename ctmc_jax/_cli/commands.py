@@ -91,11 +91,10 @@ def combine(
         _check_rules([rule], opened)
         merge = fit.combine if fit else functools.partial(cj.combine, opened.coverage, rule=rule)
         table = ResultTable(output, list(map(str, opened.coverage.classes)), top, verbatim)
-        outputs, problems = opened.read(), Problems(opened.names)
+        outputs, problems = opened.read(), Problems(opened.names, merge)
         with table.open() as write, progress("Combining", len(outputs.samples)) as advance:
             for samples, batch in outputs.chunks():
-                result = merge(**batch)
-                problems.add(samples, batch, result)
+                result = problems.merged(samples, batch)
                 write(samples, _first_rows(result, len(samples)))
                 advance(len(samples))
     problems.report()
@@ -192,9 +191,9 @@ def _read_labelled(files: "Files", rule: str) -> "Labelled":
     """Reads the labelled samples, and warns of any that are not `OK` under the rule."""
     from ctmc_jax._cli.problems import Problems
 
-    labelled, problems = files.read_labelled(), Problems(files.names)
-    result = cj.combine(files.coverage, rule=rule, **labelled.batch)
-    problems.add(labelled.ids, labelled.batch, result)
+    labelled = files.read_labelled()
+    problems = Problems(files.names, functools.partial(cj.combine, files.coverage, rule=rule))
+    problems.merged(labelled.ids, labelled.batch)
     problems.report()
     return labelled
 

@@ -9,7 +9,7 @@ import jax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
-from ctmc_jax._base.status import HasStatus, Status, register_result
+from ctmc_jax._base.status import HasStatus, register_result, with_causes
 from ctmc_jax._ensemble import diagnosis
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
@@ -57,13 +57,8 @@ class Combination(HasStatus):
     _invalid: ClassVar[str] = (
         "NaN, +inf, a classifier whose logits are all -inf, a negative weight or probability, "
         "probabilities far from summing to 1, a temperature that is not positive, a choice out of "
-        "range, no active classifier, or no start mass. To learn which, call check() straight "
-        "after combine, outside jit"
+        "range, no active classifier, or no start mass"
     )
-
-    def _cause(self, status: Status, row: tuple[int, ...]) -> str | None:
-        found = diagnosis.cause(self, status, row)
-        return f"in row {row[0] if len(row) == 1 else row}, {found}" if found and row else found
 
 
 def combine(
@@ -172,8 +167,7 @@ def combine(
             "a classifier that overlaps both, or give `initial` to fix their masses."
         )
     result = _combine(inputs, RULES[rule], backend)
-    diagnosis.remember(result, inputs, rule)
-    return result
+    return with_causes(result, inputs, functools.partial(diagnosis.cause_of, inputs, rule))
 
 
 @functools.partial(jax.jit, static_argnames=("rule", "backend"))

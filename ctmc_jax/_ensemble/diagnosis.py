@@ -1,13 +1,12 @@
 """Says why one row of a merged result is not `OK`. It runs on the host, and only when asked."""
 
-import weakref
+import functools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
-from ctmc_jax._base.status import Status
+from ctmc_jax._base.status import Cause, Row, Status, figure, row_of
 from ctmc_jax._ensemble.coverage import Label, abridged
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.rules import RULES
@@ -16,47 +15,21 @@ from ctmc_jax._linalg.softmax import SUM_TOLERANCE
 
 _MOST_GROUPS = 4
 
-# Only recent results keep their inputs. If all did, a loop that collects results would hold every
-# batch in memory.
-_MOST_RECENT, _MOST_BYTES = 32, 2**24
+
+def cause_of(inputs: Inputs, rule: str, status: Status, row: Row) -> Cause:
+    """Keeps one row's inputs, to say later why it has that status. See `with_causes`."""
+    return functools.partial(_cause, row_of(inputs, row), rule, status)
 
 
-class _Arguments(NamedTuple):
-    """The arguments that `combine` was given, and the memory that they hold."""
-
-    inputs: Inputs
-    rule: str
-    nbytes: int
-
-
-_recent: dict[int, _Arguments] = {}  # by the result's id, oldest first
-
-
-def remember(result: Any, inputs: Inputs, rule: str) -> None:
-    """Keeps the inputs of a result until it is deleted, or later ones take their place."""
-    leaves = jax.tree.leaves(inputs)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in (result.status, *leaves)):
-        return
-    held = 0
-    for age, (key, call) in enumerate(reversed(_recent.copy().items()), 1):
-        if (held := held + call.nbytes) > _MOST_BYTES or age >= _MOST_RECENT:
-            _recent.pop(key, None)
-    _recent[id(result)] = _Arguments(inputs, rule, sum(leaf.nbytes for leaf in leaves))
-    weakref.finalize(result, _recent.pop, id(result), None)
-
-
-def cause(
-    result: Any, status: Status, row: tuple[int, ...], names: Sequence[str] | None = None
+def _cause(
+    inputs: Inputs, rule: str, status: Status, names: Sequence[str] | None = None
 ) -> str | None:
-    """Why a row has that status, or `None` if its inputs are gone. `names` label classifiers."""
-    inputs, rule, _ = _recent.get(id(result), (None, "", 0))
-    if inputs is None or not all(map(_is_readable, jax.tree.leaves(inputs))):
-        return None
+    """Why the only row of `inputs` has that status. `names` label the classifiers."""
     count = inputs.coverage.num_classifiers
     with np.errstate(all="ignore"):
-        members = _members(inputs, row, names or [f"classifier {k}" for k in range(count)])
+        members = _members(inputs, names or [f"classifier {k}" for k in range(count)])
         if status == Status.INVALID_INPUT:
-            return next(_faults(inputs, row, members), None)
+            return next(_faults(inputs, members), None)
         return _why_not_unique(inputs, rule, members) if status == Status.NOT_UNIQUE else None
 
 
@@ -83,18 +56,17 @@ class _Member(NamedTuple):
         return [self.classes[i] for i in np.flatnonzero(kept)]
 
 
-def _members(inputs: Inputs, row: tuple[int, ...], names: Sequence[str]) -> list[_Member]:
-    domains, batch = inputs.coverage.domains, inputs.batch
+def _members(inputs: Inputs, names: Sequence[str]) -> list[_Member]:
+    domains = inputs.coverage.domains
     ends = np.cumsum([len(domain) for domain in domains])
 
     def joined(parts: list[Any], default: Any) -> np.ndarray:
-        rows = [_row(part, batch, row) for part in parts]
-        return np.concatenate(rows) if rows else np.full(ends[-1], default)
+        return np.concatenate(list(map(_values, parts))) if parts else np.full(ends[-1], default)
 
     outputs = joined([x.log if inputs.kind == "logits" else x for x in inputs.outputs], 0)
     covered, bias = joined(inputs.covered, 1) > 0, joined(inputs.bias, 0.0)
     weights, temperature = (
-        np.ones(len(domains)) if x is None else _row(x, batch, row)
+        np.ones(len(domains)) if x is None else _values(x)
         for x in (inputs.weights, inputs.temperature)
     )
     members = []
@@ -117,14 +89,14 @@ def _members(inputs: Inputs, row: tuple[int, ...], names: Sequence[str]) -> list
     return members
 
 
-def _faults(inputs: Inputs, row: tuple[int, ...], members: list[_Member]) -> Iterator[str]:
+def _faults(inputs: Inputs, members: list[_Member]) -> Iterator[str]:
     """What makes a row `INVALID_INPUT`, as `read_outputs` decides it."""
     for member in members:
         if not 0 < member.temperature < np.inf:
-            shown = _shown(member.temperature)
+            shown = figure(member.temperature)
             yield f"{member.name} has the temperature {shown}, which must be positive and finite"
         if not 0 <= member.weight < np.inf:
-            shown = _shown(member.weight)
+            shown = figure(member.weight)
             yield f"{member.name} has the weight {shown}, which must be finite and 0 or more"
         if member.active:
             yield from (f"{member.name} {fault}" for fault in _own_faults(member, inputs.kind))
@@ -132,11 +104,11 @@ def _faults(inputs: Inputs, row: tuple[int, ...], members: list[_Member]) -> Ite
     if not known:
         yield "no classifier is active: each has a weight of 0 or covers no class"
     if inputs.initial is not None:
-        masses = _row(inputs.initial, inputs.batch, row)
+        masses = _values(inputs.initial)
         start = list(zip(inputs.coverage.classes, masses, strict=True))
         for label, mass in start:
             if not 0 <= mass < np.inf:
-                yield f"initial is {_shown(mass)} for class {label!r}"
+                yield f"initial is {figure(mass)} for class {label!r}"
         if not any(mass > 0 and label in known for label, mass in start):
             yield "initial has no mass on the classes that the active classifiers cover"
 
@@ -147,9 +119,9 @@ def _own_faults(member: _Member, kind: str) -> Iterator[str]:
     what, lowest = ("logit", -np.inf) if kind == "logits" else ("probability", 0)
     for label, output, bias in zip(member.classes, member.outputs, member.bias, strict=True):
         if not lowest <= output < np.inf:
-            yield f"gives class {label!r} the {what} {_shown(output)}"
+            yield f"gives class {label!r} the {what} {figure(output)}"
         if not bias < np.inf:
-            yield f"has the bias {_shown(bias)} for class {label!r}"
+            yield f"has the bias {figure(bias)} for class {label!r}"
     if kind == "probs" and abs((total := member.outputs.sum()) - 1) > SUM_TOLERANCE:
         yield (
             f"has probabilities that sum to {total:.4g}, and not to within 2% of 1, over the "
@@ -192,21 +164,13 @@ def _why_not_unique(inputs: Inputs, rule: str, members: list[_Member]) -> str | 
     return f"nothing connects the groups of classes {', '.join(first)} and {last}"
 
 
-def _row(given: Any, batch: tuple[int, ...], row: tuple[int, ...]) -> np.ndarray:
-    """One row of an array or of `Scaled` numbers, in float64."""
-    if isinstance(given, Scaled):
-        factor = 1 if given.factor is None else _row(given.factor, batch, row)
-        if given.log is None:
-            return np.asarray(factor)
-        log = _row(given.log, batch, row)
-        # A finite logarithm must give neither 0 nor infinity.
-        return factor * np.exp(np.where(np.isfinite(log), log.clip(-600, 600), log))
-    return np.broadcast_to(np.asarray(given), (*batch, given.shape[-1]))[row].astype(float)
-
-
-def _is_readable(leaf: Any) -> bool:
-    return not isinstance(leaf, jax.Array) or (leaf.is_fully_addressable and not leaf.is_deleted())
-
-
-def _shown(value: float) -> str:
-    return "NaN" if np.isnan(value) else f"{value:.4g}"
+def _values(given: Any) -> np.ndarray:
+    """An array or `Scaled` numbers, in float64."""
+    if not isinstance(given, Scaled):
+        return given.astype(float)
+    factor = 1 if given.factor is None else _values(given.factor)
+    if given.log is None:
+        return np.asarray(factor)
+    log = _values(given.log)
+    # A finite logarithm must give neither 0 nor infinity.
+    return factor * np.exp(np.where(np.isfinite(log), log.clip(-600, 600), log))

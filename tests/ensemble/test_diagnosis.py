@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ctmc_jax as cj
-from ctmc_jax._ensemble import diagnosis
 
 COVERAGE = cj.Coverage([["a", "b"], ["b", "c"], ["c", "d"]])
 NAN, INF = np.nan, np.inf
@@ -90,14 +89,15 @@ def test_a_result_from_jit_lists_the_possible_causes():
         result.check()
 
 
-def test_results_do_not_keep_large_inputs_in_memory(monkeypatch):
-    monkeypatch.setattr(diagnosis, "_MOST_BYTES", 40)
-    batches = [np.zeros((2, 6), np.float32) for _ in range(3)]
-    alive = [weakref.ref(batch) for batch in batches]
-    results = jax.block_until_ready([cj.combine(COVERAGE, logits=batch) for batch in batches])
-    batches[:] = [np.array(batches[0])]
+def test_a_message_outlasts_later_calls_and_the_inputs_and_keeps_no_batch_alive():
+    batch = np.zeros((2, 6), np.float32)
+    batch[1, 3] = NAN
+    result, alive = cj.combine(COVERAGE, logits=batch), weakref.ref(batch)
+    batch[1] = INF
+    later = [cj.combine(COVERAGE, logits=batch.copy()) for _ in range(40)]
+    del batch
     # JAX lets go of a NumPy argument at its next call.
-    jax.block_until_ready(jax.numpy.negative(batches[0]))
-    assert [ref() is None for ref in alive[:2]] == [True, True]
-    results.clear()
-    assert alive[2]() is None
+    jax.block_until_ready(jax.numpy.negative(later[0].probs))
+    assert alive() is None
+    with pytest.raises(ValueError, match="classifier 1 gives class 'c' the logit NaN"):
+        result.check()
