@@ -18,10 +18,28 @@ class Rows {
   Block block = nullptr;
   // In plain numbers, whether the answer can be trusted. In wide ones, whether the input is legal.
   Mask<Real> good{};
+  // The largest mask less its top, or −∞. Only wide numbers have masks.
+  Real largest_mask{};
 
   void begin(Block rows) {
     block = rows;
     good = everywhere<Real>(true);
+    largest_mask = -infinity<Real>();
+  }
+
+  // The exponential for the `logs` from `begin` to `end`, whose largest is `top`.
+  CTMC_INLINE Exponential<Pack<Number>> exponential(const Real* logs, Index begin, Index end,
+                                                    Real top, double resolution = kResolution) {
+    if constexpr (!kPlain<Number>) {
+      const auto lowest = constant<Pack<Real>>(job.precise ? Limits<double>::lowest()
+                                                           : Limits<float>::lowest());
+      const auto none = -infinity<Pack<Real>>();
+      largest_mask = larger(largest_mask, largest<Real>(begin, end, [&](auto at) CTMC_LAMBDA {
+        const auto gap = at(logs) - packed(top);
+        return select((gap < -resolution) & (at(logs) > none), larger(gap, lowest), none);
+      }));
+    }
+    return {packed(top), job.precise, resolution};
   }
 
   // Plain numbers leave a row that is not good for wider ones to overwrite.
@@ -73,7 +91,10 @@ class Rows {
   void write_distribution(const Number* probs, Mask<Real> several) {
     const bool precise = job.precise;
     write(kProbs, [=](auto at) CTMC_LAMBDA { return rounded(at(probs)); });
-    write(kLogProbs, [=](auto at) CTMC_LAMBDA { return logarithm(at(probs), precise); });
+    write(kLogProbs, [=, of_zero = packed(largest_mask)](auto at) CTMC_LAMBDA {
+      const auto log = logarithm(at(probs), precise);
+      return kPlain<Number> ? log : select(is_zero(at(probs)), of_zero, log);
+    });
     const Real status = where(several, constant<Real>(static_cast<int>(Status::kNotUnique)));
     write_one(kStatus, status, static_cast<int>(Status::kInvalidInput));
   }

@@ -57,7 +57,8 @@ class Scaled {
                                CTMC_LAMBDA { return !(at(logs) < infinity<Pack<Real>>()); };
       rows_.good &= !anywhere<Real>(0, width_, illegal);
       const Real top = keeps_scale ? Real{} : largest<Real>(0, width_, entries(logs));
-      const Exponential<Pack<Number>> exp(packed(top), rows_.job.precise);
+      const double resolution = log_ == kLogWeights ? kResolutionOfWeights : kResolution;
+      const auto exp = rows_.exponential(logs, 0, width_, top, resolution);
       if (has_factor_) {
         assign(units_, 0, width_, [&](auto at) CTMC_LAMBDA { return exp(at(logs)); });
         assign(values, 0, width_, [&](auto at) { return lasting_product(at(values), at(units_)); });

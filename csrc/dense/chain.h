@@ -82,6 +82,19 @@ class Chain {
   // Whether there are several closed classes.
   Mask<Real> several() const { return several_; }
 
+  // Whether rates of e^log_rate, which were taken for 0, could have moved the answer. They act for
+  // as long as the chain takes to reach a root.
+  Mask<Real> is_moved_by(Real log_rate) {
+    if constexpr (!kPlain<Number>) {
+      if (any(log_rate > -infinity<Real>())) {
+        for (Index k = 0; k < size_; k++) work_[k] = where(!unused[k], time[k]);
+        factors_.solve_transposed(work_);
+        return logarithm(sum<Number>(1, size_, entries(work_)), false) + log_rate > -kLogMargin;
+      }
+    }
+    return everywhere<Real>(false);
+  }
+
   // Whether plain numbers were enough, if underflow has shifted no rate by more than `unit` times
   // the least float. That is harmless just if it is small beside every state's flow to the states
   // that outlast it, as no cut of the chain carries less.
@@ -165,6 +178,8 @@ class Chain {
   }
 
  private:
+  static constexpr double kLogMargin = 64;
+
   void place() {
     Number* slots = factors_.slots;
     if (plan_.dense) {

@@ -43,7 +43,7 @@ class Stationary {
     if (job_.tangent[kValues]) chain_.root_at_likeliest();
     if (job_.mode == Mode::kJvp) jvp();
     if (job_.mode == Mode::kVjp) vjp();
-    rows_.write_distribution(probs_, chain_.several());
+    rows_.write_distribution(probs_, chain_.several() | chain_.is_moved_by(rows_.largest_mask));
     if (job_.value[kResidual]) rows_.write_one(kResidual, residual(), Limits<double>::quiet_NaN());
     return rows_.done();
   }

@@ -172,7 +172,7 @@ class Ensemble {
   }
 
   void write() {
-    rows_.write_distribution(probs_, chain_.several());
+    rows_.write_distribution(probs_, chain_.several() | chain_.is_moved_by(rows_.largest_mask));
     if (job_.value[kRelevance]) {
       by_domain(chain_.occupancy);
       rows_.write(kRelevance, [&](auto at) { return rounded(at(by_classifier_)); });

@@ -57,13 +57,14 @@ class Softmax {
         load(outputs, std::exchange(loaded, end), end);
       }
       if (job_.value[kTemperature]) temper(k);
-      const Real top = plan_.hard ? top_column(k) : Real{};
+      const Real masks_before = rows_.largest_mask;
       usable[k] = of_probs_ ? read_probs(k, ahead) : read_logits(k, ahead);
+      if (plan_.hard) rows_.largest_mask = masks_before;
       add_cells(k);
       const Index first = plan_.first_cell[k], cells = plan_.first_cell[k + 1] - first;
       Number total = sum<Number>(0, cells, entries(mass + first));
       usable[k] &= mantissa_of(total) > Real{};
-      if (plan_.hard || any(!usable[k])) total = overrule(k, top, total);
+      if (plan_.hard || any(!usable[k])) total = overrule(k, total);
       per_total[k] = reciprocal(total);
       scale(mass + first, cells, per_total[k]);
       unit = larger(unit, rounded(per_total[k]));
@@ -197,21 +198,27 @@ class Softmax {
     });
   }
 
+  // The logits plus the bias, less about their largest. The rounding error of each sum is added
+  // back after the shift (Knuth's two-sum), since a mask in either would swamp the other.
+  const Real* add_bias(Index begin, Index end) {
+    const auto half = [&](auto at) CTMC_LAMBDA { return at(given_) * 0.5F + at(bias_) * 0.5F; };
+    const auto top = packed(largest<Real>(begin, end, half));
+    const auto lowest = packed(Limits<Real>::lowest() - Real{});
+    assign(bias_, begin, end, [&](auto at) CTMC_LAMBDA {
+      const auto a = at(given_) * 0.5F, b = at(bias_) * 0.5F, sum = a + b, b_part = sum - a;
+      const auto error = (a - (sum - b_part)) + (b - b_part);
+      return select(sum < lowest, sum, larger(2 * ((sum - top) + error), lowest));
+    });
+    return bias_;
+  }
+
   // An illegal logit shows as NaN in the odds.
   CTMC_INTERLEAVE Mask<Real> read_logits(Index k, Lookahead& ahead) {
     const Index begin = plan_.first_column(k), end = plan_.first_column(k + 1);
     const Real* logits = given_;
-    if (job_.value[kBias]) {
-      const Real largest_logit = largest<Real>(begin, end, entries(given_));
-      const auto top = packed(where(magnitude(largest_logit) > 64, largest_logit));
-      assign(bias_, begin, end, [&](auto at) CTMC_LAMBDA {
-        return select(at(given_) == -infinity<Pack<Real>>(), at(given_), at(given_) - top) +
-               at(bias_);
-      });
-      logits = bias_;
-    }
+    if (job_.value[kBias]) logits = add_bias(begin, end);
     const Real top = largest<Real>(begin, end, entries(logits));
-    const Exponential<Pack<Number>> exp(packed(top), job_.precise);
+    const auto exp = rows_.exponential(logits, begin, end, top);
     Lookahead next = ahead;
     assign_in_fours(odds, begin, end, next, [=](auto at) CTMC_LAMBDA { return exp(at(logits)); });
     ahead = next;
@@ -231,8 +238,10 @@ class Softmax {
       });
       return legal;
     }
-    const Exponential<Pack<Number>> exp(packed(largest<Real>(begin, end, entries(bias_))),
-                                        job_.precise);
+    const Real top = largest<Real>(begin, end, [&](auto at) CTMC_LAMBDA {
+      return kPlain<Number> ? at(bias_) : select(at(probs) > 0, at(bias_), -infinity<Pack<Real>>());
+    });
+    const auto exp = rows_.exponential(bias_, begin, end, top);
     assign(units_, begin, end, [&](auto at) CTMC_LAMBDA { return exp(at(bias_)); });
     assign(odds, begin, end,
            [&](auto at) CTMC_LAMBDA { return lasting_product(as<Number>(at(probs)), at(units_)); });
@@ -245,7 +254,7 @@ class Softmax {
     each_run(k, [&](Index column, Index width, Index first_class, Index /*cell*/) {
       for (Index j = column; j < column + width; j++) {
         Real score = given_[j];
-        if (job_.value[kBias]) score = (of_probs_ ? logarithm(score, true) : score) + bias_[j];
+        if (job_.value[kBias]) score = of_probs_ ? logarithm(odds[j], true) : bias_[j];
         const Real own_class = constant<Real>(static_cast<double>(first_class + j - column));
         const Mask<Real> wins = (score > top) | ((score == top) & (own_class < top_class));
         top = select(wins, score, top);
@@ -257,7 +266,8 @@ class Softmax {
   }
 
   // Clears a classifier's odds where it is not usable, and makes them hard if they are to be.
-  Number overrule(Index k, Real top, Number total) {
+  Number overrule(Index k, Number total) {
+    const Real top = plan_.hard ? top_column(k) : Real{};
     const auto kept = packed_mask<Real>(usable[k]);
     const Index begin = plan_.first_column(k), end = plan_.first_column(k + 1);
     if (of_probs_ && job_.value[kBias]) {

@@ -12,8 +12,7 @@ namespace ctmc {
 // mantissa · 2^exponent, where the exponent is a whole number. Sums keep the mantissa near ±1.
 template <class Real>
 struct Wide {
-  // Logarithms saturate at the first, so that sums of exponents stay far above the second.
-  static constexpr double kLargestLog = 1e30, kExponentOfZero = -1e100;
+  static constexpr double kExponentOfZero = -1e100;
 
   Real mantissa{};
   Real exponent = constant<Real>(kExponentOfZero);
@@ -167,13 +166,18 @@ CTMC_INLINE Real logarithm(Wide<Real> x, bool precise) {
   return logarithm(x.mantissa, precise, x.exponent);
 }
 
+// A logarithm more than this far below the largest of its kind is a *mask*, and counts as −∞. Up to
+// it, a sum of many exponents is still exact. Weights have the XLA executor's limit. See masks.py.
+constexpr double kResolution = 0x1p33, kResolutionOfWeights = 0x1p14;
+
 // x → c·e^x for x ≤ top, where the constant c brings the top to about 1. NaN stays NaN.
 //
-// The result is 0 only at −∞. Whatever else would underflow gives a number at the end of the range.
+// A plain result is 0 only at −∞. Whatever else would underflow gives a number at the end of the
+// range. A wide result is 0 at a mask too.
 template <class Number>
 class Exponential {
  public:
-  CTMC_INLINE Exponential(Number top, bool precise)
+  CTMC_INLINE Exponential(Number top, bool precise, double /*resolution*/)
       // A subtraction would round small logarithms, so those are shifted by a power of two.
       : offset_(where(!(magnitude(top) < 64), top)),
         floor_(top - offset_ - constant<Number>((kExponentBias<Number> - 3) * kLn2)),
@@ -196,19 +200,21 @@ class Exponential {
 template <class Real>
 class Exponential<Wide<Real>> {
  public:
-  CTMC_INLINE Exponential(Real top, bool precise) : top_(top), precise_(precise) {}
+  CTMC_INLINE Exponential(Real top, bool precise, double resolution)
+      : top_(top), precise_(precise), resolution_(resolution) {}
 
   CTMC_INLINE Wide<Real> operator()(Real x) const {
-    const Real shifted = clamp(x - top_, Wide<Real>::kLargestLog);
+    const Real shifted = clamp(x - top_, resolution_);
     const Real doublings = (shifted * (1 / kLn2) + kRounder<Real>)-kRounder<Real>;
-    // The clamp acts only where a logarithm is too large to have a fractional part.
-    const Real rest = exp_near_zero(clamp(minus_doublings(shifted, doublings, true), 1), precise_);
-    return where(x != -infinity<Real>(), Wide<Real>{rest, doublings});
+    const Real rest = exp_near_zero(minus_doublings(shifted, doublings, true), precise_);
+    const auto zero = (x == -infinity<Real>()) | (x - top_ < -resolution_);
+    return where(!zero, Wide<Real>{rest, doublings});
   }
 
  private:
   Real top_;
   bool precise_;
+  double resolution_;
 };
 
 }  // namespace ctmc

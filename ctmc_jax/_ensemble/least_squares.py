@@ -20,9 +20,8 @@ from ctmc_jax._linalg.masses import Masses
 from ctmc_jax._linalg.softmax import read_outputs
 from ctmc_jax._linalg.solve import Merged, merge
 
-# The error is a few roundings of the largest logarithm. A row is NOT_CONVERGED if one such rounding
-# is larger than this.
-_COARSEST_ROUNDING = 1e-3
+# The error is a few roundings of the largest logarithm. Past this many, a logit is a mask.
+_COARSEST_ROUNDING = 2.0**-10
 
 
 def least_squares(layout: Layout, evidence: Evidence, hard: bool, backend: str) -> Merged:
@@ -30,7 +29,8 @@ def least_squares(layout: Layout, evidence: Evidence, hard: bool, backend: str) 
 
     A class that an active classifier rules out gets 0, and the others are fitted without it.
     """
-    outputs = read_outputs(layout, evidence, hard)
+    eps = float(jnp.finfo(jax.tree.leaves(evidence)[0].dtype).eps)
+    outputs = read_outputs(layout, evidence, hard, min(_COARSEST_ROUNDING / eps, 2.0**33))
     owner, cell, probs = layout.column_classifier, layout.column_cell, outputs.probs
     dtype, masked = probs.log.dtype, outputs.covered is not None
     active = cell.spread(outputs.cell_weights.positive, -1)
@@ -69,6 +69,4 @@ def least_squares(layout: Layout, evidence: Evidence, hard: bool, backend: str) 
     rescaling = jnp.where(status[..., None] == int(Status.NOT_UNIQUE), rescaling, 0)
     scores *= Masses(None, rescaling).spread(layout.class_atom)
 
-    largest = jnp.where(active & probs.positive, -probs.logarithm(), 0).max(-1)
-    coarse = largest * float(jnp.finfo(dtype).eps) > _COARSEST_ROUNDING
-    return normalised(outputs, scores, jnp.where(coarse, int(Status.NOT_CONVERGED), status))
+    return normalised(outputs, scores, status)

@@ -6,6 +6,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from ctmc_jax._base.status import Status
+from ctmc_jax._linalg import masks
 from ctmc_jax._linalg.layout import Layout
 from ctmc_jax._linalg.masses import Masses
 from ctmc_jax._linalg.softmax import ClassifierOutputs, constant
@@ -16,12 +17,13 @@ def outcome(
 ) -> tuple[Array, ...]:
     """The fields of `Merged`, from each class's probability. An invalid row gets NaN."""
     layout, valid, values = outputs.layout, outputs.valid, probs.value()
+    logs = masks.finite(probs.logarithm(), outputs.largest_mask[..., None])
     by_cell = layout.cell_atom.spread(layout.class_atom.sum(values, -1), -1)
     if outputs.covered_cells is not None:
         by_cell = jnp.where(outputs.covered_cells, by_cell, 0)
     return (
         jnp.where(valid[..., None], values, jnp.nan),
-        jnp.where(valid[..., None], probs.logarithm(), jnp.nan),
+        jnp.where(valid[..., None], logs, jnp.nan),
         jnp.where(valid, _top(values), -1).astype(jnp.int32),
         jnp.where(valid[..., None], layout.cell_classifier.sum(by_cell, -1), jnp.nan),
         jnp.where(valid, status, int(Status.INVALID_INPUT)).astype(jnp.int32),

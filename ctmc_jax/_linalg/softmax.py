@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg import accurate, masks
 from ctmc_jax._linalg.evidence import Evidence
 from ctmc_jax._linalg.groups import Groups
 from ctmc_jax._linalg.layout import Layout
@@ -39,6 +39,7 @@ class ClassifierOutputs:
     covered: Bool[Array, "*batch columns"] | None
     initial: Masses | None  # by class
     legal: Bool[Array, "*batch"]
+    largest_mask: Float[Array, "*batch"]  # see masks.py
 
     @functools.cached_property
     def probs(self) -> Masses:
@@ -84,7 +85,9 @@ class ClassifierOutputs:
         return self.legal & self.start.positive.any(-1)
 
 
-def read_outputs(layout: Layout, evidence: Evidence, hard: bool = False) -> ClassifierOutputs:
+def read_outputs(
+    layout: Layout, evidence: Evidence, hard: bool = False, resolution: float | None = None
+) -> ClassifierOutputs:
     """Reads the evidence. With `hard`, each classifier gives all its mass to its top class."""
     owner, temperature = layout.column_classifier, evidence.temperature
     legal: Array | bool = True
@@ -94,7 +97,12 @@ def read_outputs(layout: Layout, evidence: Evidence, hard: bool = False) -> Clas
     if hard and evidence.bias is None:
         temperature = None  # It cannot move the top class, and its rounding could make a tie.
     given, usable = _odds(owner, evidence, temperature)
-    odds = _top_class(layout, given, evidence.bias is not None) if hard else Masses.of(given)
+    if hard:
+        odds = _top_class(layout, given, evidence.bias is not None)
+        largest_mask = jnp.full_like(odds.log[..., 0], -jnp.inf)
+    else:
+        logs, largest_mask = masks.unmasked(given.log, -1, resolution)
+        odds = Masses.of(Scaled(given.factor, logs))
 
     weights = Masses(None, constant(np.zeros(owner.count), odds.log))
     if evidence.weights is not None:
@@ -102,18 +110,21 @@ def read_outputs(layout: Layout, evidence: Evidence, hard: bool = False) -> Clas
         legal &= legal_weights
     if evidence.covered is not None:
         weights = weights.only(owner.any(evidence.covered, -1))
+    unit = weights.top()
+    if evidence.weights is not None:
+        logs = masks.gaps(weights.log, unit)
+        logs, largest = masks.unmasked(logs, -1, masks.RESOLUTION_OF_WEIGHTS)
+        weights, largest_mask = Masses(weights.factor, logs), jnp.maximum(largest_mask, largest)
     legal &= (usable | ~weights.positive).all(-1)
     if evidence.weights is not None:
         weights = weights.only(usable)
-    unit = weights.top()
 
     initial = None
     if evidence.initial is not None:
         initial, legal_initial = _replace_illegal(evidence.initial)
         legal &= legal_initial
-    weights = Masses(weights.factor, weights.log - unit)
     return ClassifierOutputs(
-        layout, odds, weights, unit, evidence.covered, initial, jnp.asarray(legal)
+        layout, odds, weights, unit, evidence.covered, initial, jnp.asarray(legal), largest_mask
     )
 
 
@@ -145,21 +156,48 @@ def _odds(owner: Groups, evidence: Evidence, temperature: Array | None) -> tuple
         probs, logits = None, covered(jnp.concatenate(evidence.logits, -1), -jnp.inf)
         if bias is not None:  # A class that is ruled out must not set the shift.
             logits += jnp.where(bias == -jnp.inf, lax.stop_gradient(bias), 0)
-        logits, usable = _shifted(owner, logits)
+        if temperature is not None or bias is None:
+            logits, usable = _shifted(owner, logits, whole=temperature is None)
     if temperature is not None:
         tempered = jnp.maximum(logits, _LOWEST_LOGIT) * owner.spread(1 / temperature, -1)
-        logits = jnp.where(logits > -jnp.inf, tempered, -jnp.inf)
+        lowest = jnp.finfo(logits.dtype).min
+        logits = jnp.where(logits > -jnp.inf, jnp.maximum(tempered, lowest), -jnp.inf)
     if bias is not None:
-        logits, usable = _shifted(owner, logits + bias, probs)
+        biased = logits + bias if probs is not None else _sum_less_top(owner, logits, bias)
+        logits, usable = _shifted(owner, biased, probs)
     return Scaled(probs, logits), usable
 
 
-def _shifted(owner: Groups, logits: Array, probs: Array | None = None) -> tuple[Array, Array]:
-    """Subtracts each classifier's top logit, and says if it was finite. If not, all become −∞."""
+def _sum_less_top(owner: Groups, logits: Array, bias: Array) -> Array:
+    """`logits + bias`, less about its largest.
+
+    The rounding error of each sum is added back after the shift (Knuth's two-sum), since a mask in
+    either would swamp the other. Halves cannot overflow.
+    """
+    a, b = lax.stop_gradient((logits / 2, bias / 2))
+    total = a + b
+    finite, b_part = jnp.isfinite(total), total - a
+    error = (a - (total - b_part)) + (b - b_part)
+    top = owner.spread(jnp.trunc(owner.max(jnp.where(finite, total, -jnp.inf), -1)), -1)
+    shifted = jnp.maximum(2 * ((total - top) + error), jnp.finfo(total.dtype).min)
+    moved = (logits - lax.stop_gradient(logits)) + (bias - lax.stop_gradient(bias))
+    return jnp.where(finite, shifted + moved, total)
+
+
+def _shifted(
+    owner: Groups, logits: Array, probs: Array | None = None, whole: bool = True
+) -> tuple[Array, Array]:
+    """Subtracts each classifier's top logit, and says if it was finite. If not, all become −∞.
+
+    Subtracting only its `whole` part rounds none of the large logits.
+    """
     counted = logits if probs is None else logits + jnp.log(lax.stop_gradient(probs))
     top = owner.max(jnp.where(counted < jnp.inf, counted, jnp.inf), -1)
     usable = jnp.isfinite(top)
-    logits = logits - owner.spread(top if probs is None else jnp.where(usable, top, jnp.inf), -1)
+    top = jnp.where(usable, jnp.trunc(top) if whole else top, jnp.inf)
+    logits = masks.gaps(logits, owner.spread(top, -1))
+    if probs is not None:  # Only the bias of a probability of 0 can be above the top.
+        logits = jnp.where(logits > masks.resolution(logits.dtype), -jnp.inf, logits)
     return jnp.where(logits > -jnp.inf, logits, -jnp.inf), usable
 
 
