@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._base.status import HasStatus, register_result
+from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.targets import read_targets
@@ -75,7 +76,8 @@ def hitting_times(
     """
     chains = Chains.of(rates, log_rates, needs="elimination", advice=_ADVICE)
     given = read_targets(targets, chains, mask_axes=1)
-    return HittingTimes(*_until_stopped(chains, given, mask_axes=1))
+    result = HittingTimes(*_until_stopped(chains, given, mask_axes=1))
+    return explained(result, chains, targets=given)
 
 
 def absorption_probabilities(
@@ -112,7 +114,8 @@ def absorption_probabilities(
     """
     chains = Chains.of(rates, log_rates, needs="elimination", advice=_ADVICE)
     given = read_targets(targets, chains, mask_axes=2)
-    return Probabilities(*_until_stopped(chains, given, mask_axes=2))
+    result = Probabilities(*_until_stopped(chains.rescaled()[0], given, mask_axes=2))
+    return explained(result, chains, targets=given)
 
 
 @functools.partial(jax.jit, static_argnames="mask_axes")

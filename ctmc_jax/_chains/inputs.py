@@ -7,19 +7,24 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
+from jaxtyping import Array, Bool
 
 from ctmc_jax._base import labels
 from ctmc_jax._base.arguments import as_array, exactly_one, working_dtype
 from ctmc_jax._chains.conventions import warn_if_ambiguous
 from ctmc_jax._chains.edges import EdgeList, is_sparse_matrix
-from ctmc_jax._linalg import large
+from ctmc_jax._linalg import large, legal
 from ctmc_jax._linalg.graph import Dense, Graph
 from ctmc_jax._linalg.plan import MAX_DENSE_STATES
 from ctmc_jax._linalg.scaled import Scaled
 
 # An array `[..., n, n]`, an `EdgeList`, a SciPy sparse matrix or a `BCOO`.
 Rates = Any
+
+# Up to this size, float32 holds a logarithm to within 2e-6.
+_LARGEST_UNSHIFTED = 64
 
 
 @functools.partial(
@@ -57,7 +62,7 @@ class Chains:
                 "exponential". With none, any size is taken.
             advice: What to tell the user whose chain is too large.
             timed: Whether the answer differs between continuous time and discrete steps. If so, a
-                one-step transition matrix gets a warning.
+                table that may be a one-step transition matrix gets a warning.
             backend: The user's argument.
         """
         name, given = exactly_one(rates=rates, log_rates=log_rates)
@@ -88,6 +93,34 @@ class Chains:
                 f"i, give jax.nn.one_hot(i, {size})."
             )
         return Scaled.of(mass, self.dtype)
+
+    def rescaled(self) -> tuple[Self, np.ndarray]:
+        """The same chains on faster or slower clocks, and the `[...]` log of each one's slowdown.
+
+        It takes a large common term out of NumPy's float64 log-rates, before they are rounded.
+        """
+        logs, axes = self.rates.log, tuple(range(-self.graph.ndim, 0))
+        rounded = isinstance(logs, np.ndarray) and logs.dtype.itemsize > self.dtype.itemsize
+        if self.rates.factor is not None or not rounded:
+            return self, np.zeros(())
+        edges = self.graph.pattern
+        loops = edges.sources == edges.targets if edges else np.eye(self.graph.size, dtype=bool)
+        between = np.where(loops, -np.inf, logs)
+        top = between.max(axes, keepdims=True, initial=-np.inf)
+        top = np.where(np.isfinite(top) & (np.abs(top) > _LARGEST_UNSHIFTED), top, 0)
+        if not top.any():
+            return self, np.zeros(())
+        rates = Scaled.of(np.where(top == 0, logs, between - top), self.dtype, log=True)
+        return dataclasses.replace(self, rates=rates), top.squeeze(axes)
+
+    def is_one_step(self) -> Bool[Array, "*batch"]:
+        """Marks the one-step transition matrices, which do not say how long a step takes."""
+        if not legal.has_loops(self.graph):
+            return jnp.zeros((1,) * len(self.batch), bool)
+        axes = range(self.graph.ndim)
+        last = [axis - self.graph.ndim for axis in axes]
+        rates = jax.tree.map(lambda x: jnp.moveaxis(x, last, axes), self.broadcast(self.batch))
+        return legal.Sums.of(self.graph, rates).is_one_step()
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -59,19 +59,22 @@ def _solve(graph: Graph, options: Options, rates: Scaled, initial: Scaled | None
     dtype, tolerance = jax.dtypes.canonicalize_dtype(jnp.float64), options.tolerance
     if dtype == jnp.float32:
         tolerance = max(tolerance, _LEAST_FLOAT32_TOLERANCE)
+    lowest = float(jnp.finfo(rates.dtype).min)
     rates = legal.kept(jax.tree.map(lambda x: x.astype(dtype), rates), graph.between & valid)
 
     steps = graph.size if options.solver == "lu" else options.max_steps
     inside, unique = _closed_class(graph, steps, ~legal.is_zero(rates))
     within = graph.at_source(inside) & graph.at_target(inside)
-    jumps, log_outflow = _jumps(graph, legal.kept(rates, within))
+    jumps, log_outflow = _jumps(graph, legal.kept(rates, within), inside)
     chain = JumpChain(graph, jumps, inside)
     inverse = inverses.SOLVERS[options.solver](lax.stop_gradient(chain), options.max_steps)
     flows, proved = solve_flows(chain, inverse, tolerance)
 
     log_times = accurate.log(jnp.where(inside, flows, 1)) - log_outflow
-    log_probs = jnp.where(inside, jax.nn.log_softmax(log_times, where=inside), -jnp.inf)
-    residual = _residual(graph, *lax.stop_gradient((rates, log_probs)))
+    log_probs = jnp.where(
+        inside, jax.nn.log_softmax(log_times, where=inside).clip(lowest), -jnp.inf
+    )
+    residual = _residual(graph, *lax.stop_gradient((rates, log_probs)), inside)
     status = jnp.where(unique & proved, int(Status.OK), int(Status.NOT_CONVERGED))
     return Solution(
         probs=jnp.where(valid, jnp.exp(log_probs), jnp.nan),
@@ -81,8 +84,11 @@ def _solve(graph: Graph, options: Options, rates: Scaled, initial: Scaled | None
     )
 
 
-def _jumps(graph: Graph, rates: Scaled) -> tuple[Array, Float[Array, " n"]]:
-    """Returns the jump probabilities, and the log of each state's outflow (0 if it has none)."""
+def _jumps(graph: Graph, rates: Scaled, inside: Array) -> tuple[Array, Float[Array, " n"]]:
+    """Returns the jump probabilities, and the log of each state's outflow, less a constant.
+
+    The constant leaves the slowest state `inside` near 0, where rounding keeps its fraction.
+    """
     values = jnp.ones_like(rates.log) if rates.factor is None else rates.factor
     top = jnp.zeros(graph.size, rates.dtype)
     if rates.log is not None:
@@ -90,6 +96,7 @@ def _jumps(graph: Graph, rates: Scaled) -> tuple[Array, Float[Array, " n"]]:
         top = jnp.where(top > -jnp.inf, top, 0)
         below = rates.log - graph.at_source(top)
         values *= accurate.exp(jnp.where(below > 0, 0, below))  # Only a zero lies above the top.
+        top -= jnp.where(inside, top, jnp.inf).min()
     # Dividing by the largest first keeps the sum from overflowing.
     peak = largest(values, graph.by_source)
     moves, peak = peak > 0, jnp.where(peak > 0, peak, 1)
@@ -98,9 +105,9 @@ def _jumps(graph: Graph, rates: Scaled) -> tuple[Array, Float[Array, " n"]]:
     return values / graph.at_source(outflow), top + accurate.log(peak) + accurate.log(outflow)
 
 
-def _residual(graph: Graph, rates: Scaled, log_probs: Array) -> Float[Array, ""]:
+def _residual(graph: Graph, rates: Scaled, log_probs: Array, inside: Array) -> Float[Array, ""]:
     """‖πQ‖₁ over the total flow. It reads all the rates, as the class may not be closed."""
-    jumps, log_outflow = _jumps(graph, rates)
+    jumps, log_outflow = _jumps(graph, rates, inside)
     flows = graph.at_source(jax.nn.softmax(log_probs + log_outflow)) * jumps
     return jnp.abs(total(flows, graph.by_target) - total(flows, graph.by_source)).sum()
 

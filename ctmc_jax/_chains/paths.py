@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, Key
 
 from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._base.status import HasStatus, Status, register_result
+from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._linalg.graph import Dense, Graph
 from ctmc_jax._linalg.legal import valid_rates, valid_start
@@ -67,7 +68,7 @@ def sample_paths(
     derivative.
 
     Args:
-        rates: As for `stationary`, dense or sparse, and of any size.
+        rates: As for `transient`, dense or sparse, and of any size.
         log_rates: The logarithms of the rates, instead.
         key: A JAX random key.
         length: How many visits each path has, the first included.
@@ -87,11 +88,16 @@ def sample_paths(
         raise ValueError(f"length is {length!r}, but must be a fixed integer of 1 or more.")
     chains = Chains.of(rates, log_rates, timed=True)
     start = chains.initial(np.ones(chains.graph.size) if initial is None else initial)
-    return _sample_paths(chains, start, key, int(length))
+    rescaled, log_slowdown = chains.rescaled()
+    slowdown = Scaled.of(log_slowdown, chains.dtype, log=True)
+    paths = _sample_paths(rescaled, slowdown, start, key, int(length))
+    return explained(paths, chains, initial=start)
 
 
 @functools.partial(jax.jit, static_argnames="length")
-def _sample_paths(chains: Chains, initial: Scaled, key: Array, length: int) -> Paths:
+def _sample_paths(
+    chains: Chains, slowdown: Scaled, initial: Scaled, key: Array, length: int
+) -> Paths:
     graph, dtype = chains.graph, chains.dtype
     batch = batch_shape(rates=chains.batch, initial=initial.shape[:-1])
     rows, count = math.prod(batch), math.prod(chains.batch)
@@ -104,12 +110,15 @@ def _sample_paths(chains: Chains, initial: Scaled, key: Array, length: int) -> P
     chain_of_row = jnp.broadcast_to(jnp.arange(count).reshape(chains.batch), batch).ravel()
     rates = batch_last(chains.broadcast(chains.batch), count, graph.ndim)
     start = batch_last(initial.broadcast(batch, dtype), rows, 1)
-    valid = valid_rates(graph, rates)[chain_of_row] & valid_start(start)
+    one_step = jnp.broadcast_to(chains.is_one_step(), chains.batch).ravel()
+    valid = (valid_rates(graph, rates) & ~one_step)[chain_of_row] & valid_start(start)
     log_rates = jnp.where(graph.between[..., None], _logs(rates), -jnp.inf)
     log_rates = log_rates.reshape(graph.entries, count)
 
     walk = functools.partial(_walk, graph, log_rates, length)
-    states, durations = jax.vmap(walk)(chain_of_row, _logs(start).T, jax.random.split(key, rows))
+    states, speeds = jax.vmap(walk)(chain_of_row, _logs(start).T, jax.random.split(key, rows))
+    log_slowdown = jnp.broadcast_to(slowdown.log.astype(dtype), batch).reshape(rows, 1)
+    durations = jnp.exp(-(speeds + log_slowdown))
     return Paths(
         states=jnp.where(valid[:, None], states, -1).reshape(*batch, length),
         durations=jnp.where(valid[:, None], durations, jnp.nan).reshape(*batch, length),
@@ -126,16 +135,21 @@ def _logs(given: Scaled) -> Array:
 def _walk(
     graph: Graph, log_rates: Array, length: int, chain: Array, log_start: Array, key: Array
 ) -> tuple[Array, Array]:
+    """The states, and −log of the duration of each visit."""
+
     def race(key: Array, log_rates: Array) -> tuple[Array, Array]:
         """The index of the earliest exponential clock, and −log of its time (a Gumbel variate)."""
         noise = jax.random.gumbel(key, log_rates.shape, log_rates.dtype, mode="high")
-        return (log_rates + noise).argmax(), (log_rates + noise).max()
+        # The noise would be lost in the rounding of a large logarithm.
+        top = jnp.maximum(log_rates.max(), jnp.finfo(noise.dtype).min)
+        speeds = (log_rates - top) + noise
+        return speeds.argmax(), top + speeds.max()
 
     def visit(state: Array, key: Array) -> tuple[Array, tuple[Array, Array]]:
         edges, targets = _exits(graph, state)
         clocks = log_rates.at[edges, chain].get(mode="fill", fill_value=-np.inf)
         first, speed = race(key, clocks)
-        return jnp.where(speed > -jnp.inf, targets[first], state), (state, jnp.exp(-speed))
+        return jnp.where(speed > -jnp.inf, targets[first], state), (state, speed)
 
     keys = jax.random.split(key, length + 1)
     return lax.scan(visit, race(keys[0], log_start)[0].astype(jnp.int32), keys[1:])[1]

@@ -13,7 +13,8 @@ class Probabilities(HasStatus):
     """The result of `transient` and of `absorption_probabilities`, which both have an example.
 
     Attributes:
-        probs: `[..., n]` from `transient`, or `[..., n, k]` from `absorption_probabilities`.
+        probs: `[..., n]` or `[..., n, n]` from `transient`, and `[..., n, k]` from
+            `absorption_probabilities`.
         log_probs: The logarithms of `probs`. They stay accurate where `probs` underflows to 0.
         status: `[...]`, a `Status` for each row of the batch.
     """

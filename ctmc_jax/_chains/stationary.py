@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._chains import iterated
+from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.solution import Solution
 from ctmc_jax._linalg import solve
@@ -44,8 +45,9 @@ def stationary(
 
     Args:
         rates: `[..., n, n]`, where `rates[..., i, j]` is the rate from i to j. The diagonal does
-            not enter the answer, so a generator, a table of rates and a stochastic matrix all
-            serve. A sparse chain is an `EdgeList`, a SciPy sparse matrix or a `BCOO`.
+            not enter the answer, so a generator, a table of rates and a row-stochastic matrix all
+            serve. One that shows a transpose or a leak makes the row `INVALID_INPUT`. A sparse
+            chain is an `EdgeList`, a SciPy sparse matrix or a `BCOO`.
         log_rates: The logarithms of the rates, instead.
         solver: `"elimination"`, `"lu"`, `"power"` or `"gmres"`.
         initial: `[..., n]`, the start distribution, uniform by default. It matters only for a chain
@@ -88,7 +90,9 @@ def stationary(
     advice = "Use solver='gmres' or solver='power'."
     chains = Chains.of(rates, log_rates, needs=_NEEDS[solver], advice=advice, backend=backend)
     options = None if solver == "elimination" else iterated.Options(solver, tolerance, max_steps)
-    return _stationary(chains, chains.initial(initial), options, backend)
+    start = chains.initial(initial)
+    result = _stationary(chains.rescaled()[0], start, options, backend)
+    return explained(result, chains, initial=start)
 
 
 @functools.partial(jax.jit, static_argnames=("options", "backend"))

@@ -1,5 +1,6 @@
 """The distribution of a batch of chains after a given time."""
 
+import dataclasses
 import math
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ctmc_jax._base.arguments import as_array, batch_shape
+from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._linalg import large, solve
@@ -14,13 +16,17 @@ from ctmc_jax._linalg.scaled import Scaled
 
 
 def transient(
-    rates: Rates = None, *, log_rates: Rates = None, initial: ArrayLike, times: ArrayLike
+    rates: Rates = None,
+    *,
+    log_rates: Rates = None,
+    initial: ArrayLike | None = None,
+    times: ArrayLike,
 ) -> Probabilities:
     """Computes the distribution of each chain in a batch after a given time.
 
     With Q the generator, whose entry q_ij is the rate from i to j and whose rows sum to 0::
 
-        p(t) = p(0) exp(Qt)
+        p(t) = p(0) P(t)        where        P(t) = exp(Qt)
 
     The method is uniformisation with squaring, so even the smallest probability keeps its relative
     accuracy. If the largest rate times t passes about 1e30, the row is `NOT_CONVERGED`, and holds
@@ -35,14 +41,16 @@ def transient(
     probabilities than that are noise.
 
     Args:
-        rates: As for `stationary`. A chain that is made dense may have 4,096 states.
+        rates: As for `stationary`, except that a one-step transition matrix is `INVALID_INPUT`. A
+            chain that is made dense may have 4,096 states.
         log_rates: The logarithms of the rates, instead.
-        initial: `[..., n]`, the distribution at time 0. The identity matrix gives e^(Qt) itself.
+        initial: `[..., n]`, the distribution at time 0. Without it, the result is P(t).
         times: `[...]`, finite and not negative. Its axes are batch axes, so for every chain of a
             batch `[B]` at every one of T times, give it the shape `[T, 1]`.
 
     Returns:
-        `Probabilities` of shape `[..., n]`.
+        `Probabilities` of shape `[..., n]`. Without `initial` the shape is `[..., n, n]`, and
+        `[..., i, j]` is the chance of being in j after a start in i.
 
     Example:
         State 0 decays into state 1 at the rate 1, so its probability is exp(−t).
@@ -52,18 +60,41 @@ def transient(
         >>> print(result.probs.round(2))
         [[1.   0.  ]
          [0.37 0.63]]
+        >>> print(cj.transient([[0, 1], [0, 0]], times=1.0).probs.round(2))
+        [[0.37 0.63]
+         [0.   1.  ]]
     """
-    advice = "Use a smaller chain, or estimate with sample_paths."
-    chains = Chains.of(rates, log_rates, needs="exponential", advice=advice, timed=True)
-    if (start := chains.initial(initial)) is None:
-        raise TypeError("initial is None, but must be the distribution at time 0.")
-    return _transient(chains, start, Scaled.of(as_array(times, "times")[..., None], chains.dtype))
+    needs, advice = "exponential", "Use a smaller chain, or estimate with sample_paths."
+    if initial is None:
+        needs, advice = "matrix", "Give initial, for the distribution from one start."
+    chains = Chains.of(rates, log_rates, needs=needs, advice=advice, timed=True)
+    start = chains.initial(initial)
+    moments = Scaled.of(as_array(times, "times")[..., None], chains.dtype)
+    return explained(_transient(chains, start, moments), chains, initial=start, times=moments)
 
 
 @jax.jit
-def _transient(chains: Chains, initial: Scaled, times: Scaled) -> Probabilities:
-    if large.applies_to(chains.graph):
-        return _all_times_at_once(chains, initial, times)
+def _transient(chains: Chains, initial: Scaled | None, times: Scaled) -> Probabilities:
+    rows = batch_shape(rates=chains.batch, times=times.shape[:-1])
+    # An illegal time makes the row invalid, on any executor.
+    times = times.broadcast(rows, chains.dtype)
+    one_step = jnp.broadcast_to(chains.is_one_step(), rows)[..., None]
+    times = dataclasses.replace(times, factor=jnp.where(one_step, jnp.nan, times.factor))
+    evolved = _all_times_at_once if large.applies_to(chains.graph) else _each_time_alone
+    if initial is not None:
+        return evolved(chains, initial, times)
+    # The start becomes the last batch axis.
+    rates = jax.tree.map(lambda x: jnp.expand_dims(x, len(chains.batch)), chains.rates)
+    result = evolved(
+        dataclasses.replace(chains, rates=rates),
+        Scaled(jnp.eye(chains.graph.size, dtype=chains.dtype)),
+        jax.tree.map(lambda x: x[..., None], times),
+    )
+    return dataclasses.replace(result, status=result.status.max(-1))
+
+
+def _each_time_alone(chains: Chains, initial: Scaled, times: Scaled) -> Probabilities:
+    """Solves a chain as a dense matrix."""
     size, dtype = chains.graph.size, chains.dtype
     rows = batch_shape(rates=chains.batch, times=times.shape[:-1])
     batch = batch_shape(rates=rows, initial=initial.shape[:-1])

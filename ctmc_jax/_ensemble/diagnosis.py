@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctmc_jax._base.status import Cause, Row, Status, figure, row_of
+from ctmc_jax._chains.diagnosis import closed_classes, values_of
 from ctmc_jax._ensemble.coverage import Label, abridged
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.rules import RULES
-from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.softmax import SUM_TOLERANCE
 
 _MOST_GROUPS = 4
@@ -61,12 +61,12 @@ def _members(inputs: Inputs, names: Sequence[str]) -> list[_Member]:
     ends = np.cumsum([len(domain) for domain in domains])
 
     def joined(parts: list[Any], default: Any) -> np.ndarray:
-        return np.concatenate(list(map(_values, parts))) if parts else np.full(ends[-1], default)
+        return np.concatenate(list(map(values_of, parts))) if parts else np.full(ends[-1], default)
 
     outputs = joined([x.log if inputs.kind == "logits" else x for x in inputs.outputs], 0)
     covered, bias = joined(inputs.covered, 1) > 0, joined(inputs.bias, 0.0)
     weights, temperature = (
-        np.ones(len(domains)) if x is None else _values(x)
+        np.ones(len(domains)) if x is None else values_of(x)
         for x in (inputs.weights, inputs.temperature)
     )
     members = []
@@ -104,7 +104,7 @@ def _faults(inputs: Inputs, members: list[_Member]) -> Iterator[str]:
     if not known:
         yield "no classifier is active: each has a weight of 0 or covers no class"
     if inputs.initial is not None:
-        masses = _values(inputs.initial)
+        masses = values_of(inputs.initial)
         start = list(zip(inputs.coverage.classes, masses, strict=True))
         for label, mass in start:
             if not 0 <= mass < np.inf:
@@ -133,9 +133,6 @@ def _own_faults(member: _Member, kind: str) -> Iterator[str]:
 
 def _why_not_unique(inputs: Inputs, rule: str, members: list[_Member]) -> str | None:
     """Why a row is `NOT_UNIQUE`: its several closed classes, or that every class is ruled out."""
-    # SciPy's sparse graphs are slow to import.
-    from scipy.sparse import coo_array, csgraph
-
     index, hard = inputs.coverage._index, RULES[rule].hard
     sides = [(member.classes, member.ruled_in(hard)) for member in members if member.active]
     if hard:
@@ -149,28 +146,15 @@ def _why_not_unique(inputs: Inputs, rule: str, members: list[_Member]) -> str | 
     edges = [(index[x], len(index) + k) for k, (classes, _) in enumerate(sides) for x in classes]
     edges += [(len(index) + k, index[x]) for k, (_, kept) in enumerate(sides) for x in kept]
     sources, targets = np.array(edges).T
-    links = coo_array((np.ones(len(edges)), (sources, targets)), (len(index) + len(sides),) * 2)
-    part = csgraph.connected_components(links, connection="strong")[1]
-    closed = set(part[sources]) - set(part[sources[part[sources] != part[targets]]])
-    groups: dict[int, list[Label]] = {}
-    for label, own in zip(index, part, strict=False):
-        if own in closed:
-            groups.setdefault(own, []).append(label)
+    labels = list(index)
+    groups = [
+        [labels[state] for state in states if state < len(labels)]
+        for states in closed_classes(sources, targets, len(index) + len(sides))
+        if len(states) > 1  # A class that no active classifier covers stands alone.
+    ]
     if len(groups) < 2:
         return None
-    *first, last = [abridged(group) for group in groups.values()][:_MOST_GROUPS]
+    *first, last = [abridged(group) for group in groups][:_MOST_GROUPS]
     if len(groups) > _MOST_GROUPS:
         first, last = [*first, last], f"{len(groups) - _MOST_GROUPS} more"
     return f"nothing connects the groups of classes {', '.join(first)} and {last}"
-
-
-def _values(given: Any) -> np.ndarray:
-    """An array or `Scaled` numbers, in float64."""
-    if not isinstance(given, Scaled):
-        return given.astype(float)
-    factor = 1 if given.factor is None else _values(given.factor)
-    if given.log is None:
-        return np.asarray(factor)
-    log = _values(given.log)
-    # A finite logarithm must give neither 0 nor infinity.
-    return factor * np.exp(np.where(np.isfinite(log), log.clip(-600, 600), log))

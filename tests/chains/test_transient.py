@@ -19,12 +19,17 @@ def exponential(rates, times):
 
 
 def test_every_chain_at_every_time_from_every_start():
-    rates = np.random.default_rng(0).exponential(size=(2, 1, 5, 5)).astype(np.float32)
-    times = np.array([0, 1e-3, 1, 1e6, -1]).reshape(5, 1, 1)
-    result = cj.transient(rates, initial=np.eye(5), times=times)
-    assert (result.status[:4] == cj.Status.OK).all()
-    assert (result.status[4] == cj.Status.INVALID_INPUT).all()
-    np.testing.assert_allclose(result.probs[:4], exponential(rates[:, 0], times[:4, 0]), rtol=1e-5)
+    rates = np.random.default_rng(0).exponential(size=(2, 5, 5)).astype(np.float32)
+    times = np.array([0, 1e-3, 1, 1e6, -1])[:, None]
+    result = cj.transient(rates, times=times)
+    assert result.status.tolist() == [[cj.Status.OK] * 2] * 4 + [[cj.Status.INVALID_INPUT] * 2]
+    np.testing.assert_allclose(result.probs[:4], exponential(rates, times[:4]), rtol=1e-5)
+
+
+def test_as_many_times_as_states_give_a_matrix_each():
+    rates, times = np.array([[0, 1.0], [3, 0]]), [0.5, 2]
+    got = cj.transient(rates, times=times).check().probs
+    np.testing.assert_allclose(got, exponential(rates, times), rtol=1e-5)
 
 
 def test_the_far_tail_of_a_poisson_process():
