@@ -37,7 +37,7 @@ class Conventions {
   CTMC_INLINE Real entry(Index edge) const {
     const Real factor = factors_ ? rounded(factors_[edge]) : constant<Real>(1);
     if (!logs_) return factor;
-    const Real unit = Exponential<Real>(Real{}, /*precise=*/false)(logs_[edge]);
+    const Real unit = Exponential<Real>(Real{}, /*precise=*/false, kResolution)(logs_[edge]);
     return factor * select(logs_[edge] > constant<Real>(80), infinity<Real>(), unit);
   }
 
