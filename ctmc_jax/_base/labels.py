@@ -1,120 +1,120 @@
-"""Puts the entries of a labelled frame or series in the wanted order, without importing pandas."""
+"""Puts the columns of a frame, or a series, in the wanted order, without importing pandas."""
 
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from ctmc_jax._base.arguments import warn
+
+def is_labelled(given: Any) -> bool:
+    """Whether it is a frame or a series."""
+    return _columns(given) is not None
 
 
-def labels_of(given: Any, axis: int = -1) -> list | None:
-    """A series' index or a frame's columns, or with `axis=-2` a frame's index. Otherwise `None`."""
-    index = _index(given, axis)
-    return None if index is None else list(index)
+def is_frame(given: Any) -> bool:
+    """Whether it is a frame. A series has an attribute for each label, so ask its type."""
+    return hasattr(given, "to_numpy") and hasattr(type(given), "columns")
+
+
+def labels_of(given: Any) -> Sequence | None:
+    """A series' index or a frame's columns, as a `range` if they are pandas' default numbers."""
+    index = _columns(given)
+    return None if index is None else _listed(index)
+
+
+def is_default(index: Any) -> bool:
+    """Whether an index is the 0, 1, 2, … that pandas puts in place of labels."""
+    return (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1)
 
 
 def aligned(given: Any, wanted: Sequence, name: str, what: str) -> Any:
-    """Reorders the last axis of a frame or series to match `wanted`, if those are its labels.
-
-    Anything else comes back as it is, to be read by position, with a warning if only some labels
-    match. The numbers 0, 1, 2, … that pandas puts in place of labels do not count as labels,
-    and neither does a `range` that is wanted.
+    """Turns each frame or series in `given` into an array whose last axis follows `wanted`.
 
     Args:
         given: An argument of any type.
         wanted: The labels that the positions stand for.
-        name: The argument's name, for the warning.
+        name: The argument's name, for an error.
         what: Words for `wanted`, such as "the classes of classifier 2".
+
+    Raises:
+        ValueError: If there are labels, and they are not the wanted ones.
     """
-    if isinstance(given, list | tuple) and given and _index(given[0], -1) is not None:
-        return [aligned(each, wanted, name, what) for each in given]
-    index = _index(given, -1)
-    if index is None:
-        return given
-    if _is_default(index) or isinstance(wanted, range):
-        if list(index) != list(wanted) and set(index) == set(wanted):
-            warn(
-                f"The labels of {name} are {what} in another order, but may only be the numbers "
-                "that pandas gives by default, so it is read by position. Pass .to_numpy(), after "
-                "reordering it if that was meant."
-            )
-        return given
-    order = order_of(list(index), wanted, name, what)
-    return given if order is None else np.asarray(given)[..., order]
+
+    def in_order(part: Any) -> Any:
+        if (labels := labels_of(part)) is None:
+            return part
+        order = order_of(labels, wanted, name, what)
+        return np.asarray(part) if order is None else np.asarray(part)[..., order]
+
+    return jax.tree.map(in_order, given) if any(map(is_labelled, jax.tree.leaves(given))) else given
 
 
 def square(given: Any, name: str) -> tuple[Any, list | None]:
-    """Aligns the rows and columns of a square frame, or of a list of them, by their labels.
+    """Aligns the rows and columns of a square frame, or of those in a list, by their labels.
 
     Returns the arrays and the states' labels, which are in the order of the first frame's rows.
-    Anything else is returned as it is, with `None` for the labels.
+    Without a frame, the labels are `None`.
     """
-    frames = given if isinstance(given, list | tuple) else [given]
-    if not (frames and all(hasattr(frame, "columns") for frame in frames)):
+    labelled = list(filter(is_labelled, jax.tree.leaves(given)))
+    if not (frames := list(filter(is_frame, labelled))):
+        if labelled:  # Series are the rows of a matrix whose states have only numbers.
+            given = aligned(given, range(len(labelled[0])), name, "the states")
         return given, None
 
-    def axes(frame: Any) -> tuple[list, list]:
-        rows, columns = labels_of(frame, -2), list(frame.columns)
-        if rows is None:
-            return columns, columns
+    def axes(frame: Any) -> tuple[Sequence, Sequence]:
+        columns = _listed(frame.columns)
+        rows = _listed(frame.index) if hasattr(frame, "index") else columns
         # An axis with pandas' default numbers takes the other's labels, unless those are the same
         # numbers.
-        if set(map(text_of, rows)) != set(map(text_of, columns)):
-            if _is_default(frame.index):
-                return columns, columns
-            if _is_default(frame.columns):
-                return rows, rows
-        return rows, columns
+        if set(map(text_of, rows)) == set(map(text_of, columns)):
+            return (rows, columns) if rows == columns else (list(rows), list(columns))
+        if is_default(rows):
+            return columns, columns
+        return rows, rows if is_default(columns) else columns
 
-    def in_order(frame: Any) -> np.ndarray:
+    def in_order(frame: Any) -> Any:
+        if not is_frame(frame):
+            return aligned(frame, states, name, "its states")
         array = np.asarray(frame)
+        if array.shape[0] != array.shape[1]:
+            return array
         for axis, labels in enumerate(axes(frame)):
             place = f"the {('rows', 'columns')[axis]} of {name}"
-            if len(labels) == array.shape[axis] and (
-                order := order_of(labels, states, place, "its states")
-            ):
+            if order := order_of(labels, states, place, "its states"):
                 array = array.take(order, axis)
         return array
 
-    states = axes(frames[0])[0]
-    return (list(map(in_order, given)) if frames is given else in_order(given)), states
+    states = list(axes(frames[0])[0])
+    return jax.tree.map(in_order, given), states
 
 
 def order_of(labels: Sequence, wanted: Sequence, name: str, what: str) -> list[int] | None:
-    """Where each wanted label lies, or `None` if they are to be read by position."""
-    if len(labels) != len(wanted) or list(labels) == list(wanted):
-        return None
-    # A header that was read from a file holds "3" where the rows hold 3.
+    """Where each wanted label lies, or `None` if they are in order or are only positions."""
     have, want = (list(map(text_of, each)) for each in (labels, wanted))
-    place = {label: index for index, label in enumerate(have)}
-    if len(place) == len(have) and place.keys() == set(want):
-        return [place[label] for label in want]
-    if have != want and not place.keys().isdisjoint(want):
-        missing = [label for label in want if label not in place]
-        fault = f"It lacks {_some(missing)}" if missing else "A label repeats"
-        if strays := sorted(place.keys() - set(want)):
-            fault += f", and has {_some(strays)}"
-        warn(
-            f"The labels of {name} match only some of {what}, so it is read by position. {fault}. "
-            "Make the labels the same, or pass .to_numpy()."
-        )
-    return None
-
-
-def _index(given: Any, axis: int) -> Any:
-    if not hasattr(given, "to_numpy"):
+    if have == want:
         return None
-    is_frame = hasattr(given, "columns")
-    if axis == -1 and is_frame:
-        return given.columns
-    index = getattr(given, "index", None)  # In PyArrow's arrays, that is a method.
-    return index if axis == (-2 if is_frame else -1) and not callable(index) else None
-
-
-def _is_default(index: Any) -> bool:
-    return (getattr(index, "start", None), getattr(index, "step", None)) == (0, 1)
+    if is_default(labels):
+        if set(have) != set(want):
+            return None
+        raise ValueError(
+            f"The labels of {name} are {what} in another order, but may only be the numbers that "
+            "pandas gives by default. Pass .to_numpy(), after reordering it if that was meant."
+        )
+    for spell in text_of, key_of:
+        place = {spell(label): i for i, label in enumerate(labels)}
+        if len(place) == len(have) == len(want) and place.keys() == set(map(spell, wanted)):
+            return [place[spell(label)] for label in wanted]
+    # The default numbers are a plain list once they have been through a file or `pd.concat`.
+    if have == list(map(str, range(len(have)))) and set(have).isdisjoint(want):
+        return None
+    missing, extra = ([x for x in a if x not in b] for a, b in ((want, {*have}), (have, {*want})))
+    faults = [f"{verb} {abridged(x)}" for verb, x in (("lacks", missing), ("has", extra)) if x]
+    raise ValueError(
+        f"The labels of {name} are not {what}: it {' and '.join(faults) or 'repeats a label'}. "
+        "Make the labels the same, or pass .to_numpy() to read it by position."
+    )
 
 
 def text_of(label: Any) -> str:
@@ -124,8 +124,8 @@ def text_of(label: Any) -> str:
 
 
 def key_of(label: Any) -> str:
-    """What is left of a label without its case, and the marks between its words."""
-    key = re.sub(r"[\s_]|(?<=[^\W\d])[.-](?=\w)", "", text_of(label).casefold())
+    """What is left of a label without its case, the marks between its words, and a final `.0`."""
+    key = re.sub(r"[\s_]|(?<=[^\W\d])[.-](?=\w)|(?<=\d)\.0+$", "", text_of(label).casefold())
     return {"false": "0", "true": "1"}.get(key, key)
 
 
@@ -135,5 +135,12 @@ def abridged(labels: Sequence) -> str:
     return f"[{shown}]" if len(labels) <= 6 else f"[{shown}, … {len(labels)} in all]"
 
 
-def _some(labels: Sequence[str]) -> str:
-    return ", ".join(map(repr, labels[:3])) + (f" and {len(labels) - 3} more" if labels[3:] else "")
+def _columns(given: Any) -> Any:
+    if not hasattr(given, "to_numpy"):
+        return None
+    index = given.columns if is_frame(given) else getattr(given, "index", None)
+    return None if callable(index) else index  # In PyArrow's arrays, `index` is a method.
+
+
+def _listed(index: Any) -> Sequence:
+    return range(len(index)) if is_default(index) else list(index)

@@ -11,6 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from ctmc_jax._base.arguments import as_array
+from ctmc_jax._base.labels import is_frame
+from ctmc_jax._base.rows import in_row_order
 from ctmc_jax._linalg.graph import Sparse
 from ctmc_jax._linalg.plan import Pattern
 
@@ -49,6 +51,9 @@ class EdgeList:
     def __init__(
         self, sources: Any, targets: Any, values: Any, num_states: int | None = None
     ) -> None:
+        given = {"sources": sources, "targets": targets, "values": values}
+        if not is_frame(values):  # A frame has a column, and not a row, for each edge.
+            sources, targets, values = in_row_order(given, leading=given).values()
         sources, targets = _states(sources, "sources"), _states(targets, "targets")
         if sources.ndim != 1 or sources.shape != targets.shape:
             raise ValueError(

@@ -60,8 +60,9 @@ def hitting_times(
     Args:
         rates: As for `stationary`, dense or sparse.
         log_rates: The logarithms of the rates, instead.
-        targets: A state, a list of states, or a boolean mask `[..., n]` that may differ by row.
-            The states of a frame may be named by their labels. A number is always a position.
+        targets: A state, a list of states, or a mask `[..., n]` that may differ by row.
+            The states of a frame may be named by their labels. A number that is one state's label
+            and another's position is refused, so write such a label as a string.
 
     Returns:
         A `HittingTimes`.

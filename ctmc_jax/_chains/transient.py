@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from ctmc_jax._base.arguments import as_array, batch_shape
+from ctmc_jax._base.labels import is_frame
+from ctmc_jax._base.rows import in_row_order
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
@@ -68,6 +70,8 @@ def transient(
     if initial is None:
         needs, advice = "matrix", "Give initial, for the distribution from one start."
     chains = Chains.of(rates, log_rates, needs=needs, advice=advice, timed=True)
+    if is_frame(initial):
+        initial, times = in_row_order({"initial": initial, "times": times}, ()).values()
     start = chains.initial(initial)
     moments = Scaled.of(as_array(times, "times")[..., None], chains.dtype)
     return explained(_transient(chains, start, moments), chains, initial=start, times=moments)

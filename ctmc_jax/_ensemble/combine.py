@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from ctmc_jax._base.status import HasStatus, register_result, with_causes
 from ctmc_jax._ensemble import diagnosis
 from ctmc_jax._ensemble.coverage import Coverage
+from ctmc_jax._ensemble.frames import with_rows
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.rules import RULES, Rule
 from ctmc_jax._linalg.backend import read_backend
@@ -106,20 +107,20 @@ def combine(
     `NOT_CONVERGED` for logits more than 8,000 apart, so mask a class with −∞.
 
     Give exactly one of `logits`, `probs` and `choices`, as a list with an array for each classifier
-    or as one array that joins them on the last axis. Leading axes are the batch, and broadcast. A
-    pandas frame's columns are matched to the classes by label. The mask of a NumPy masked array
-    acts as `covered`.
+    or as one array that joins them on the last axis. Leading axes are the batch, and broadcast, but
+    to no more rows than the largest output has. A pandas frame's rows and columns are matched by
+    label. The mask of a NumPy masked array acts as `covered`.
 
     Args:
         coverage: The classes of each classifier.
         logits: The classifiers' logits. A logit of −∞ rules its class out.
         probs: Probabilities. Each classifier's must sum to within 2% of 1, and are renormalised.
-        choices: Hard labels: the column that each classifier picked.
+        choices: Hard labels: the column that each classifier picked, or its class as a string.
         rule: `"ctmc"`, or another of the rules above.
         weights: `[..., K]`, non-negative. A weight of 0 switches that classifier off for that row,
             whatever its outputs hold.
         log_weights: The logarithms of the weights, instead.
-        temperature: `[..., K]`, positive. Each classifier's logits are divided by its own.
+        temperature: `[..., K]` or a scalar, positive. It divides each classifier's logits.
         initial: `[..., M]`, the start distribution, uniform by default. It matters only where the
             chain has several closed classes.
         backend: What solves the chain: `"native"`, a compiled kernel for CPUs, or `"xla"`, which
@@ -167,6 +168,7 @@ def combine(
             "a classifier that overlaps both, or give `initial` to fix their masses."
         )
     result = _combine(inputs, RULES[rule], backend)
+    with_rows(result, logits=logits, probs=probs, choices=choices)
     return with_causes(result, inputs, functools.partial(diagnosis.cause_of, inputs, rule))
 
 

@@ -16,7 +16,6 @@ from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.combine import Outputs, combine
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.fitted import Fit
-from ctmc_jax._ensemble.frames import check_rows
 from ctmc_jax._ensemble.indices import LEFT_OUT, read_labels
 from ctmc_jax._ensemble.inputs import plain_arguments, read_inputs
 from ctmc_jax._ensemble.rules import RULES
@@ -121,8 +120,8 @@ def compare(
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, but is {level}.")
     given: dict[str, Any] = {"logits": logits, "probs": probs, "choices": choices}
     given |= {"weights": weights, "temperature": temperature, "initial": initial}
-    check_rows(labels=labels, logits=logits, probs=probs)
-    given = plain_arguments(coverage, given | {"covered": covered, "bias": bias})
+    given = plain_arguments(coverage, given | {"covered": covered, "bias": bias, "labels": labels})
+    labels = given.pop("labels")
     batch = read_inputs(coverage, **given).batch
     labels = read_labels(labels, batch, coverage.num_classes, coverage.classes)
     rows = np.flatnonzero(np.asarray(labels) != LEFT_OUT)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from ctmc_jax._base.labels import abridged, labels_of
+from ctmc_jax._base.labels import abridged, is_frame, labels_of
 from ctmc_jax._ensemble.indices import LEFT_OUT, UNKNOWN, Label, class_index
 from ctmc_jax._ensemble.names import as_indices
 
@@ -180,8 +180,8 @@ class Coverage:
         raises if no label is known, or if one differs from a class only in case or spacing.
 
         The indices are int32. But if the classes are numbers other than their own indices, such as
-        1 to 10, they are int16 (uint32 past 32,768 classes). Keep that dtype: it is how `score`
-        and the others tell indices from classes, even under `jit`.
+        1 to 10, they are int16 (or uint32, with a negative class or over 32,768 classes). Keep that
+        dtype: it is how `score` and the others tell indices from classes, even under `jit`.
 
         Args:
             labels: A label, or an array or list of them.
@@ -279,8 +279,8 @@ def _read_domains(domains: Iterable[Iterable[Label]]) -> tuple[tuple[Label, ...]
 
 
 def _read_labels(given: Any, name: str) -> tuple[Label, ...]:
-    if hasattr(given, "items") and (keys := labels_of(given)) and not hasattr(given, "columns"):
-        given = _read_series(keys, given.tolist(), name)
+    if (keys := labels_of(given)) and not is_frame(given):
+        given = _read_series(list(keys), given.tolist(), name)
     if isinstance(given, Mapping):
         given = _read_mapping(given, name)
     if hasattr(given, "tolist"):

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from ctmc_jax._ensemble.combine import Combination, Outputs, combine
 from ctmc_jax._ensemble.coverage import Coverage
+from ctmc_jax._ensemble.frames import with_rows
 from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_inputs
 from ctmc_jax._ensemble.layouts import tabulated
 
@@ -88,7 +89,7 @@ def explain(
             f"These rows have {count:,} contributions, past the limit of {MAX_CONTRIBUTIONS:,}. "
             "Explain fewer rows at a time."
         )
-    result = combine(coverage, **given)
+    result = with_rows(combine(coverage, **given), logits=logits, probs=probs, choices=choices)
     return Explanation(coverage, result, *_explain(inputs, result))
 
 

@@ -5,15 +5,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from ctmc_jax._base.arguments import as_array
+from ctmc_jax._base.arguments import as_array, is_concrete
 from ctmc_jax._base.storage import PathLike
 from ctmc_jax._ensemble import fit_file
 from ctmc_jax._ensemble.combine import Combination, Outputs, combine
 from ctmc_jax._ensemble.coverage import Coverage
+from ctmc_jax._ensemble.frames import with_rows
 from ctmc_jax._ensemble.inputs import joined_columns, plain_arguments, read_columns, read_inputs
+from ctmc_jax._ensemble.offsets import shifted
 
 
 @jax.tree_util.register_dataclass
@@ -67,9 +70,10 @@ class Fit:
         bias = given.pop("bias")
         if self.bias is not None:
             bias = self.bias if bias is None else _add_biases(self.coverage, self.bias, bias)
-        return combine_fitted(
+        result = combine_fitted(
             self.coverage, self.rule, self.weights, self.temperature, bias, **given
         )
+        return with_rows(result, logits=logits, probs=probs)
 
     def save(self, path: PathLike) -> None:
         """Writes the fit to a JSON file, which `Fit.load` reads.
@@ -131,6 +135,9 @@ def combine_fitted(
     return combine(coverage, rule=rule, weights=weights, temperature=temperature, **given)
 
 
-def _add_biases(coverage: Coverage, fitted: Array, bias: Outputs) -> Array:
-    given = jnp.asarray(joined_columns("bias", read_columns(coverage, "bias", bias)), fitted.dtype)
+def _add_biases(coverage: Coverage, fitted: Array, bias: Outputs) -> Any:
+    given = joined_columns("bias", read_columns(coverage, "bias", bias))
+    if isinstance(given, np.ndarray) and is_concrete(fitted):
+        return given + np.asarray(fitted)  # Float64 is kept, for `combine` to shift.
+    given = jnp.asarray(shifted(given, list(map(len, coverage.domains)), None), fitted.dtype)
     return given + jnp.broadcast_to(fitted, given.shape)

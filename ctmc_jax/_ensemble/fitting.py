@@ -14,10 +14,10 @@ from jaxtyping import Array, Float
 from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.fitted import Fit, combine_fitted
-from ctmc_jax._ensemble.frames import check_rows
 from ctmc_jax._ensemble.indices import read_labels
 from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_columns, read_inputs
 from ctmc_jax._ensemble.layouts import split_columns
+from ctmc_jax._ensemble.offsets import shifted
 from ctmc_jax._ensemble.rules import RULES
 
 _MAX_STEPS = 500
@@ -104,11 +104,14 @@ def fit(
         "initial": initial,
         "covered": covered,
     }
-    check_rows(labels=labels, logits=logits, probs=probs)
-    given = plain_arguments(coverage, given)
+    flag = bias is None or isinstance(bias, bool | np.bool_)
+    given = plain_arguments(coverage, given | {"labels": labels, "bias": None if flag else bias})
+    labels, start = given.pop("labels"), given.pop("bias")
+    if flag and bias:
+        start = np.zeros(sum(map(len, coverage.domains)))
     inputs = read_inputs(coverage, **given)
     labels = read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes)
-    given, start = jax.tree.map(_on_device, given), _read_start(coverage, bias)
+    given, start = jax.tree.map(_on_device, given), _read_start(coverage, start)
     # The unknowns are log w, log T and the biases' departures from their start, if they have one.
     count, biases = coverage.num_classifiers, 0 if start is None else len(start)
 
@@ -166,9 +169,8 @@ def fit(
 
 def _read_start(coverage: Coverage, bias: Any) -> Float[np.ndarray, " columns"] | None:
     """The biases from which a fit starts, or `None` if it learns none."""
-    if bias is None or isinstance(bias, bool | np.bool_):
-        return np.zeros(sum(map(len, coverage.domains))) if bias else None
-    parts = read_columns(coverage, "bias", plain_arguments(coverage, {"bias": bias})["bias"])
+    if not (parts := read_columns(coverage, "bias", bias)):
+        return None
     if batched := [part.shape for part in parts if part.ndim > 1]:
         raise ValueError(
             f"bias has shape {batched[0]}, but a fit learns one bias for each column, which all "
@@ -180,7 +182,7 @@ def _read_start(coverage: Coverage, bias: Any) -> Float[np.ndarray, " columns"] 
             f"bias holds {stray[0]}, but must be finite, or −inf to rule a class out. If it is "
             "-log(class counts), add 1 to the counts."
         )
-    return start
+    return shifted(start, list(map(len, coverage.domains)))
 
 
 def _log_margins(inputs: Inputs) -> Float[np.ndarray, " classifiers"]:

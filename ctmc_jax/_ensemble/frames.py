@@ -1,46 +1,60 @@
 """Applies pandas' labels and NumPy's masks to an ensemble's arguments."""
 
 import itertools
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
-from ctmc_jax._base.arguments import warn
-from ctmc_jax._base.labels import aligned, labels_of, order_of
+from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of, order_of
+from ctmc_jax._base.rows import has_row_labels, in_row_order, row_labels
 from ctmc_jax._ensemble.coverage import Coverage
 
-_BY_COLUMN = "logits", "probs", "covered", "bias"
+_Result = TypeVar("_Result")
+
+_OUTPUTS = "logits", "probs", "choices"
+_BESIDE_OUTPUTS = "covered", "bias"
+
+# An argument, and which classifier's part of it this is, if it is a list of parts.
+_Key = tuple[str, int | None]
 
 
 def without_labels(coverage: Coverage, given: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of `combine`, with each frame or series as an array in the coverage's order."""
-    plain = dict(given)
-    for name in _BY_COLUMN:
-        if (value := given.get(name)) is not None:
-            plain[name] = _columns(coverage, name, value)
-    check_rows(**{name: given.get(name) for name in _BY_COLUMN})
-    _warn_of_unlabelled_options(given, plain)
-    if _is_labelled(initial := given.get("initial")):
-        what = "the coverage's classes"
-        plain["initial"] = np.asarray(aligned(initial, coverage.classes, "initial", what))
-    return plain
+    """Arguments of `combine`, with each frame or series as an array in the coverage's order.
+
+    The rows follow the first labelled output. `given` may also hold `labels`, which stay a series,
+    and a `where` for each classifier.
+    """
+    if not any(map(is_labelled, jax.tree.leaves(list(given.values())))):
+        return given
+    parts = _split(given, coverage.num_classifiers)
+    by_row = _matched_rows(parts)
+    plain = {key: _matched_columns(coverage, key, part) for key, part in by_row.items()}
+    for key, part in parts.items():
+        if key[0] in _OUTPUTS and is_labelled(part):
+            moved = np.asarray(by_row[key]).tobytes() != plain[key].tobytes()
+            _check_beside(parts, key, rows=by_row[key] is not part, columns=moved)
+    joined = {name: part for (name, k), part in plain.items() if k is None}
+    for (name, k), part in plain.items():
+        if k is not None:
+            joined.setdefault(name, []).append(part)
+    return given | joined
 
 
-def check_rows(**given: Any) -> None:
-    """Warns if two frames, or a frame and the series of `labels`, have their rows in two orders."""
-    indexed = [
-        (name, part.index)
-        for name, part in _named_parts(given)
-        if labels_of(part, -1 if name == "labels" else -2) is not None
-    ]
-    for (one, first), (other, second) in itertools.pairwise(indexed):
-        if not first.equals(second) and set(first) == set(second):
-            warn(
-                f"{one} and {other} have the same index in different orders, but rows are matched "
-                "by position. Put them in one order, as with frame.loc[other.index]."
-            )
-            return
+def with_rows(result: _Result, **outputs: Any) -> _Result:
+    """Lets a result remember the labels of its rows, for `beside_result`. `jit` drops them."""
+    parts = [part for key, part in _split(outputs).items() if _has_rows(key, part)]
+    indexed = [part for part in parts if row_labels(part) is not None]
+    if indexed:
+        first = next(filter(has_row_labels, indexed), indexed[0])
+        vars(result)["_rows"] = first.index.to_series()
+    return result
+
+
+def beside_result(result: Any, **given: Any) -> list[Any]:
+    """Arguments with an entry for each row of a result or a frame, in the order of those rows."""
+    rows = result if is_frame(result) else getattr(result, "_rows", None)
+    return list(in_row_order({"the result": rows} | given, ["the result"]).values())[1:]
 
 
 def unmasked(given: Any) -> tuple[Any, Any]:
@@ -56,17 +70,65 @@ def unmasked(given: Any) -> tuple[Any, Any]:
     return [data for data, _ in pairs], [shown for _, shown in pairs]
 
 
-def _columns(coverage: Coverage, name: str, given: Any) -> Any:
-    if not isinstance(given, list | tuple):
-        return _joined(coverage, name, given) if _is_labelled(given) else given
-    if len(given) != coverage.num_classifiers or not any(map(_has_labels, given)):
-        return given
-    return [
-        np.asarray(aligned(part, domain, f"{name}[{k}]", f"the classes of classifier {k}"))
-        if _has_labels(part)
-        else part
-        for k, (part, domain) in enumerate(zip(given, coverage.domains, strict=True))
-    ]
+def _split(given: dict[str, Any], count: int | None = None) -> dict[_Key, Any]:
+    """Each argument, or each classifier's part of it, with the outputs first."""
+    parts: dict[_Key, Any] = {}
+    for name, value in sorted(given.items(), key=lambda item: item[0] not in _OUTPUTS):
+        if name in _OUTPUTS + _BESIDE_OUTPUTS and isinstance(value, list | tuple):
+            if count in (None, len(value)):  # Or else its length is refused later.
+                parts |= {(name, k): part for k, part in enumerate(value)}
+        elif value is not None:
+            parts[name, None] = value
+    return parts
+
+
+def _name(key: _Key) -> str:
+    return key[0] if key[1] is None else f"{key[0]}[{key[1]}]"
+
+
+def _is_flat(key: _Key) -> bool:
+    """Whether the part has one entry for each row, and no columns."""
+    return key[0] == "labels" or (key[0] == "choices" and key[1] is not None)
+
+
+def _has_rows(key: _Key, part: Any) -> bool:
+    return _is_flat(key) or is_frame(part)
+
+
+def _num_rows(key: _Key, part: Any) -> int:
+    shape: tuple[int, ...] = ()
+    while isinstance(part, list | tuple) and part:
+        shape, part = (*shape, len(part)), part[0]
+    shape += np.shape(part)
+    batch = shape if _is_flat(key) else shape[:-1]
+    return batch[-1] if batch else 1
+
+
+def _matched_rows(parts: dict[_Key, Any]) -> dict[_Key, Any]:
+    rows = {_name(key): part if _has_rows(key, part) else None for key, part in parts.items()}
+    outputs = {_name(key): _num_rows(key, x) for key, x in parts.items() if key[0] in _OUTPUTS}
+    several = [name for name, count in outputs.items() if count != 1]
+    ordered = in_row_order(rows, several)
+    if several and (lone := [n for n, x in rows.items() if has_row_labels(x) and len(x) == 1]):
+        raise ValueError(
+            f"{lone[0]} has one labelled row, but {several[0]} has {outputs[several[0]]}. To use "
+            "that row for them all, pass .iloc[0]."
+        )
+    return {key: ordered[_name(key)] if _has_rows(key, x) else x for key, x in parts.items()}
+
+
+def _matched_columns(coverage: Coverage, key: _Key, part: Any) -> Any:
+    name, k = key
+    if _is_flat(key):
+        return np.asarray(part) if name == "choices" and is_labelled(part) else part
+    if name == "initial":
+        return aligned(part, coverage.classes, name, "the coverage's classes")
+    if name not in ("logits", "probs", *_BESIDE_OUTPUTS):
+        numbers = range(coverage.num_classifiers)
+        return aligned(part, numbers, name, "the classifiers' numbers in the coverage")
+    if k is not None:
+        return aligned(part, coverage.domains[k], _name(key), f"the classes of classifier {k}")
+    return _joined(coverage, name, part) if is_labelled(part) else part
 
 
 def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
@@ -78,8 +140,8 @@ def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
     wanted = list(itertools.chain.from_iterable(coverage.domains))
     array, labels = np.asarray(given), labels_of(given) or []
     if len(wanted) == coverage.num_classes and not any(isinstance(x, tuple) for x in labels):
-        return np.asarray(aligned(given, wanted, name, "the coverage's classes"))
-    if len(labels) != len(wanted) or labels == list(range(len(labels))):
+        return aligned(given, wanted, name, "the coverage's classes")
+    if len(labels) != len(wanted) or list(map(str, labels)) == list(map(str, range(len(labels)))):
         return array
     # `pd.concat(frames, axis=1, keys=...)` puts each classifier's key before its classes.
     labels = [label[-1] if isinstance(label, tuple) else label for label in labels]
@@ -91,39 +153,16 @@ def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
     return array[..., order]
 
 
-def _named_parts(given: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    for name, value in given.items():
-        if isinstance(value, list | tuple) and name != "labels":
-            yield from ((f"{name}[{k}]", part) for k, part in enumerate(value))
-        elif value is not None:
-            yield name, value
-
-
-def _warn_of_unlabelled_options(given: dict[str, Any], plain: dict[str, Any]) -> None:
-    """Warns if the outputs were reordered by label, but a mask or bias without labels was not."""
-    bare = [
-        name
-        for name, part in _named_parts({name: given.get(name) for name in ("covered", "bias")})
-        if not _is_labelled(part)
-    ]
-    outputs = ({name: x.get(name) for name in ("logits", "probs")} for x in (given, plain))
-    for (name, before), (_, after) in zip(*map(_named_parts, outputs), strict=True):
-        if bare and _is_labelled(before) and _bytes(before) != _bytes(after):
-            warn(
-                f"The columns of {name} were reordered by their labels, but {bare[0]} has none, so "
-                "it is read in the order of coverage.domains. Give it labels too."
+def _check_beside(parts: dict[_Key, Any], output: _Key, rows: bool, columns: bool) -> None:
+    """Refuses a mask or bias that has no labels along an axis on which its output was reordered."""
+    for key, part in parts.items() if rows or columns else ():
+        if key[0] not in _BESIDE_OUTPUTS or len({key[1], output[1]} - {None}) > 1:
+            continue
+        first = jax.tree.leaves(part)[0]
+        if (columns and isinstance(labels_of(first), range | None)) or (
+            rows and _num_rows(key, part) > 1 and not has_row_labels(part)
+        ):
+            raise ValueError(
+                f"{_name(output)} was reordered by its labels, but {_name(key)} has none to say "
+                f"which order it follows. Give it labels too, or put {_name(output)} in order."
             )
-            return
-
-
-def _bytes(values: Any) -> bytes:
-    return np.asarray(values).tobytes()
-
-
-def _is_labelled(given: Any) -> bool:
-    return hasattr(given, "to_numpy")
-
-
-def _has_labels(part: Any) -> bool:
-    """Whether it is a frame or series, or a list of series as its rows."""
-    return _is_labelled(part[0] if isinstance(part, list | tuple) and part else part)

@@ -56,6 +56,7 @@ def generator(
         temperature=temperature,
         covered=covered,
         bias=bias,
+        absolute_weights=True,
     )
     if coverage.num_classes > MAX_CLASSES:
         raise ValueError(

@@ -38,19 +38,22 @@ class ClassIndex:
         numerals = {i: int(name) for i, name in enumerate(names) if re.fullmatch(r"-?\d+", name)}
         self.is_ambiguous = any(i != number for i, number in numerals.items())
         self.is_range = len(numerals) == len(classes) and not self.is_ambiguous
-        marked = np.int16 if len(classes) <= 2**15 else np.uint32
+        # Labels of ±1 are often stored as int16, and can never be unsigned.
+        signed = len(classes) <= 2**15 and min(numerals.values(), default=0) >= 0
+        marked = np.int16 if signed else np.uint32
         self.dtype = np.dtype(marked if self.is_ambiguous else np.int32)
 
     def encode(self, labels: Any) -> Int[np.ndarray, "..."]:
         """The index of each label, or `LEFT_OUT` or `UNKNOWN`."""
         array = as_indices(labels, "labels")
         flat = array.ravel().tolist()
-        found = {label: self._find(label) for label in dict.fromkeys(flat)}
+        found = {label: self.find(label) for label in dict.fromkeys(flat)}
         if unknown := [label for label, index in found.items() if index == UNKNOWN]:
             self._check_unknown(unknown, any_known=max(found.values()) >= 0)
         return np.array([found[label] for label in flat], np.int32).reshape(array.shape)
 
-    def _find(self, label: Any) -> int:
+    def find(self, label: Any) -> int:
+        """The index of one label."""
         if isinstance(label, str) or (isinstance(label, numbers.Real) and label % 1 == 0):
             text = text_of(label)
             blank = LEFT_OUT if text in ("", str(LEFT_OUT), str(IGNORED)) else UNKNOWN
@@ -145,11 +148,8 @@ def _if_not_indices(labels: Any, index: ClassIndex) -> np.ndarray | None:
         values = np.unique(labels.astype(np.int32) if marked else labels).tolist()
         if not all(in_range(x, len(classes)) or x == IGNORED for x in values):
             return index.encode(labels)
-        found = list(map(index._find, values))
-        if found == [LEFT_OUT if x == IGNORED else x for x in values]:
-            return None
-        # `encode` never gives a negative index for a class, so these did not come from it.
-        if marked and not (values[0] < 0 <= min(found)):
+        indices = [LEFT_OUT if x == IGNORED else x for x in values]
+        if marked or list(map(index.find, values)) == indices:
             return None
     raise ValueError(
         f"The labels are integers, which may be the classes {abridged(classes)} or indices into "

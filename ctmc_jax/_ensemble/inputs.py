@@ -1,6 +1,7 @@
 """Checks the shapes of an ensemble's arguments, and reads them into `Evidence`."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -8,10 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ctmc_jax._base.arguments import as_array, as_mask, batch_shape, exactly_one, working_dtype
+from ctmc_jax._base.arguments import (
+    as_array,
+    as_mask,
+    batch_shape,
+    exactly_one,
+    is_concrete,
+    working_dtype,
+)
+from ctmc_jax._ensemble.choices import check_columns, columns_of_names
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import unmasked, without_labels
-from ctmc_jax._ensemble.layouts import layout_of
+from ctmc_jax._ensemble.layouts import layout_of, split_columns
+from ctmc_jax._ensemble.offsets import has_offset, shifted, shifted_parts
 from ctmc_jax._linalg import accurate, shards
 from ctmc_jax._linalg.evidence import Evidence
 from ctmc_jax._linalg.groups import ranks
@@ -105,52 +115,131 @@ def read_inputs(
     initial: Any = None,
     covered: Any = None,
     bias: Any = None,
+    absolute_weights: bool = False,
 ) -> Inputs:
-    """Checks the arguments of `combine`. It computes nothing, so it is cheap outside `jit`."""
-    given = {"logits": logits, "probs": probs, "choices": choices, "initial": initial}
-    given = plain_arguments(coverage, given | {"covered": covered, "bias": bias})
-    initial, covered, bias = (given.pop(name) for name in ("initial", "covered", "bias"))
+    """Checks the arguments of `combine`. It compiles nothing, so it is cheap outside `jit`.
+
+    Only the ratios of `log_weights` are kept, unless `absolute_weights` is set.
+    """
+    given = {"logits": logits, "probs": probs, "choices": choices, "covered": covered, "bias": bias}
+    given |= {"weights": weights, "log_weights": log_weights}
+    given = plain_arguments(coverage, given | {"temperature": temperature, "initial": initial})
     if weights is not None and log_weights is not None:
         raise TypeError("Give weights or log_weights, not both.")
-    kind, value = exactly_one(**given)
+    kind, value = exactly_one(**{name: given[name] for name in ("logits", "probs", "choices")})
     arrays = read_columns(coverage, kind, value)
+    _check_batches(kind, arrays)
+    if kind == "choices" and given["covered"] is None:
+        check_columns(coverage, arrays)
     if kind == "choices" and any(jnp.issubdtype(x.dtype, jnp.floating) for x in arrays):
         raise TypeError("choices must be integers: the column that each classifier picked.")
     # Hard labels have no precision of their own, so they take that of the weights.
-    precise = [w for w in (weights, log_weights) if hasattr(w, "dtype")]
+    precise = [w for w in (given["weights"], given["log_weights"]) if hasattr(w, "dtype")]
     dtype = working_dtype(*(precise if kind == "choices" else arrays))
 
-    def option(name: str, value: Any, size: int, what: str, log: bool = False) -> Scaled | None:
-        if value is None:
+    def option(name: str, size: int, what: str) -> Any:
+        if given[name] is None:
             return None
-        array = as_array(value, name)
+        array = as_array(given[name], name)
+        if name == "temperature" and not array.ndim:
+            array = array.repeat(size)
         if array.shape[-1:] != (size,):
             raise ValueError(
                 f"{name} has shape {array.shape}, but its last axis must have an entry for each of "
                 f"the {size} {what}."
             )
-        return Scaled.of(array, dtype, log)
+        return array
 
-    outputs = [Scaled.of(array, dtype, log=kind == "logits") for array in arrays]
+    def scaled(array: Any, log: bool = False) -> Any:
+        return None if array is None else Scaled.of(array, dtype, log)
+
+    weights, log_weights, temperature = (
+        option(name, coverage.num_classifiers, "classifiers")
+        for name in ("weights", "log_weights", "temperature")
+    )
+    covered = _read_mask(coverage, given["covered"])
+    bias = read_columns(coverage, "bias", given["bias"])
+    if dtype == np.float32:
+        arrays, bias = _without_offsets(coverage, kind, arrays, bias, covered, temperature)
+        if not absolute_weights and has_offset(log_weights):
+            log_weights = _relative(coverage, log_weights, covered)
+
+    outputs = [scaled(array, log=kind == "logits") for array in arrays]
     if any(part.log is not None for part in outputs):
         # If one part has logarithms, all get them, so that one shape needs at most two programs.
         outputs = [Scaled(x.factor, np.zeros(x.shape)) if x.log is None else x for x in outputs]
-    count = coverage.num_classifiers
-    if scaled := option("temperature", temperature, count, "classifiers"):
+    if held := scaled(temperature):
         # A temperature that the working type cannot hold becomes 0, which is invalid.
-        temperature = scaled.factor if scaled.log is None else scaled.factor * (scaled.log == 0)
+        temperature = held.factor if held.log is None else held.factor * (held.log == 0)
     return Inputs(
         coverage=coverage,
         outputs=outputs,
-        weights=option("weights", weights, count, "classifiers")
-        or option("log_weights", log_weights, count, "classifiers", log=True),
+        weights=scaled(weights) or scaled(log_weights, log=True),
         temperature=temperature,
-        initial=option("initial", initial, coverage.num_classes, "classes"),
-        covered=_read_mask(coverage, covered),
-        bias=[Scaled.of(x, dtype, log=True).log for x in read_columns(coverage, "bias", bias)],
+        initial=scaled(option("initial", coverage.num_classes, "classes")),
+        covered=covered,
+        bias=[scaled(part, log=True).log for part in bias],
         kind=kind,
         dtype=dtype,
     )
+
+
+def _check_batches(kind: str, arrays: list[Any]) -> None:
+    """Refuses outputs that would pair each row of one classifier with each row of another."""
+    shapes = {f"{kind}[{k}]": array.shape[:-1] for k, array in enumerate(arrays)}
+    if len(distinct := {shape: name for name, shape in shapes.items()}) == 1:
+        return
+    batch = batch_shape(**{name: shape for shape, name in distinct.items()})
+    if all(math.prod(shape) != math.prod(batch) for shape in distinct):
+        listed = ", ".join(f"{name} has {shape}" for shape, name in distinct.items())
+        raise ValueError(
+            f"The classifiers' batch axes would broadcast to {batch}, which is more rows than any "
+            f"of them has: {listed}. Give them one shape."
+        )
+
+
+def _without_offsets(
+    coverage: Coverage, kind: str, outputs: list, bias: list, covered: list, temperature: Any
+) -> tuple[list, list]:
+    """The outputs and the bias, each less the offset that float32 would lose digits to."""
+    shift_logits = kind == "logits" and any(map(has_offset, outputs))
+    if kind == "choices" or not (shift_logits or any(map(has_offset, bias))):
+        return outputs, bias
+    named = {kind: outputs, "bias": bias, "covered": covered}
+    named["temperature"] = [] if temperature is None else [temperature]
+    batch_shape(**{f"{n}[{k}]": x.shape[:-1] for n in named for k, x in enumerate(named[n])})
+    widths = layout_of(coverage, False).widths
+
+    def with_mask(name: str, parts: list, read: Any) -> Any:
+        if not is_concrete((parts, covered)):
+            return None
+        added = read(_on_host(name, parts).astype(float)) if parts else 0.0
+        return np.where(_on_host("covered", covered), added, -np.inf) if covered else added
+
+    with np.errstate(all="ignore"):
+        known = temperature is not None and is_concrete(temperature)
+        scale = 1 / np.asarray(temperature, float).repeat(widths, -1) if known else 1.0
+        if shift_logits:
+            outputs = shifted_parts(outputs, widths, with_mask("bias", bias, np.asarray), scale)
+        if any(map(has_offset, bias)):
+            logits = np.asarray if kind == "logits" else np.log
+            added = with_mask(kind, outputs, lambda values: logits(values) * scale)
+            bias = shifted_parts(bias, widths, added)
+    return outputs, bias
+
+
+def _relative(coverage: Coverage, log_weights: np.ndarray, covered: list) -> np.ndarray:
+    """The log-weights, less the largest of a classifier that covers something."""
+    if not covered or not is_concrete(covered):
+        return shifted(log_weights, added=None if covered else 0.0)
+    masks = split_columns(coverage, _on_host("covered", covered))
+    active = np.stack([mask.any(-1) for mask in masks], -1)
+    batch_shape(log_weights=log_weights.shape[:-1], covered=active.shape[:-1])
+    return shifted(log_weights, added=np.where(active, 0, -np.inf))
+
+
+def _on_host(name: str, parts: list[Any]) -> np.ndarray:
+    return joined_columns(name, list(map(np.asarray, parts)))
 
 
 def plain_arguments(coverage: Coverage, given: dict[str, Any]) -> dict[str, Any]:
@@ -160,9 +249,11 @@ def plain_arguments(coverage: Coverage, given: dict[str, Any]) -> dict[str, Any]
             f"coverage must be a Coverage, but is a {type(coverage).__name__}. "
             "Wrap the classifiers' classes in Coverage(...)."
         )
-    plain = without_labels(coverage, given)
+    plain = dict(without_labels(coverage, given))
     for kind in {"logits", "probs", "choices"} & plain.keys():
         plain[kind], shown = unmasked(plain[kind])
+        if kind == "choices":
+            plain[kind] = columns_of_names(coverage, plain[kind])
         if shown is None:
             continue
         mask = joined_columns(kind, read_columns(coverage, kind, shown))

@@ -12,9 +12,8 @@ from jaxtyping import Array, Float
 from ctmc_jax._base.arguments import read_where
 from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
-from ctmc_jax._ensemble.frames import check_rows
 from ctmc_jax._ensemble.indices import read_labels
-from ctmc_jax._ensemble.inputs import Inputs, read_inputs
+from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_inputs
 from ctmc_jax._ensemble.scoring import nan_if_out_of_range, ratio
 from ctmc_jax._linalg.softmax import constant
 
@@ -67,8 +66,10 @@ def reliability(
     """
     if average not in _AVERAGES:
         raise ValueError(f"Unknown average {average!r}. Use one of {', '.join(_AVERAGES)}.")
-    check_rows(labels=labels, logits=logits, probs=probs)
-    inputs = read_inputs(coverage, logits=logits, probs=probs, choices=choices, covered=covered)
+    given = {"logits": logits, "probs": probs, "choices": choices, "covered": covered}
+    plain = plain_arguments(coverage, given | {"labels": labels, "where": where})
+    labels, where = plain.pop("labels"), plain.pop("where")
+    inputs = read_inputs(coverage, **plain)
     labels = read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes)
     where = read_where(where, (*inputs.batch, coverage.num_classifiers))
     return _reliability(inputs, labels, where, average)

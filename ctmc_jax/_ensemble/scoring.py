@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ctmc_jax._base.arguments import read_where
 from ctmc_jax._base.status import Status, register_result
 from ctmc_jax._ensemble.combine import Combination
+from ctmc_jax._ensemble.frames import beside_result
 from ctmc_jax._ensemble.indices import LEFT_OUT, UNKNOWN, in_range, read_labels
 
 _CALIBRATION_BINS = 15
@@ -71,6 +72,7 @@ def score(result: Combination, labels: Any, *, where: ArrayLike | None = None) -
             f"score takes the Combination that combine returns, but got a {type(result).__name__}."
         )
     *batch, num_classes = result.log_probs.shape
+    labels, where = beside_result(result, labels=labels, where=where)
     labels = read_labels(labels, tuple(batch), num_classes, result.classes)
     return _score(result, labels, read_where(where, tuple(batch)))
 

@@ -8,8 +8,11 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ctmc_jax import Combination, Status
-from ctmc_jax._base.arguments import is_concrete, read_where
+from ctmc_jax._base.arguments import as_array, is_concrete, read_where
+from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of
+from ctmc_jax._ensemble.frames import beside_result
 from ctmc_jax._ensemble.indices import IGNORED, LEFT_OUT, UNKNOWN, Label, class_index, read_labels
+from ctmc_jax._ensemble.offsets import shifted
 
 
 def cross_entropy(
@@ -50,9 +53,16 @@ def cross_entropy(
         >>> print(f"{nn.cross_entropy(jnp.zeros((2, 2)), columns):.4f}")  # log 2
         0.6931
     """
-    scores = result.log_probs if isinstance(result, Combination) else jnp.asarray(result)
+    targets, where = beside_result(result, targets=targets, where=where)
+    if isinstance(result, Combination):
+        scores, classes = result.log_probs, result.classes
+    else:
+        logits, columns = as_array(result, "logits"), labels_of(result)
+        scores = jnp.asarray(logits if jax.config.jax_enable_x64 else shifted(logits))
+        classes = tuple(columns) if isinstance(columns, list) else None
+    if is_frame(targets) or (is_labelled(targets) and scores.ndim == 1):
+        targets = aligned(targets, classes or range(scores.shape[-1]), "targets", "the classes")
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
-    classes = result.classes if isinstance(result, Combination) else None
     targets, indices = _read_targets(targets, scores, classes)
     wanted = indices != LEFT_OUT
     if where is not None:

@@ -17,6 +17,7 @@ UP_DOWN = pd.DataFrame([[0.1, 0.9], [0.7, 0.3]], index=["up", "down"], columns=[
 ILLNESS = pd.DataFrame(
     [[3, 0, 1], [0, 0, 0], [0, 0, 0]], ["well", "ill", "dead"], ["dead", "well", "ill"], float
 )
+CYCLE = [[0, 2, 0], [0, 0, 4], [1, 0, 0]]
 ROUNDED = np.array([[-0.6667, 1, 2], [0.3333, -1, 0], [0.3333, 0, -2]])
 
 
@@ -34,6 +35,7 @@ def traced(function, rates, **arguments):
         pd.DataFrame([[0.9, 0.1], [0.3, 0.7]], columns=[1, 2]),
         pd.DataFrame([[0.9, 0.1], [0.3, 0.7]], index=[1, 2]),
         [UP_DOWN, UP_DOWN.loc[["down", "up"]]],
+        [UP_DOWN, np.array([[0.9, 0.1], [0.3, 0.7]])],
     ],
 )
 def test_a_frames_columns_are_matched_to_its_rows(frame):
@@ -45,9 +47,8 @@ def test_a_start_is_matched_to_the_states():
     start = pd.Series({"ill": 0.5, "dead": 0.0, "well": 0.5})
     np.testing.assert_allclose(cj.stationary(ILLNESS, initial=start).probs, [0, 0.625, 0.375])
     counts = pd.Series([2, 2, 2, 0]).value_counts().reindex([2, 0, 1], fill_value=0)
-    with pytest.warns(UserWarning, match="in another order.*read by position"):
-        got = cj.stationary(np.zeros((3, 3)), initial=counts).probs
-    np.testing.assert_allclose(got, [0.75, 0.25, 0])
+    got = cj.stationary(np.zeros((3, 3)), initial=counts).probs
+    np.testing.assert_allclose(got, [0.25, 0, 0.75])
     paths = cj.sample_paths(ILLNESS, key=jax.random.key(0), length=1, initial=start * [1, 0, 0])
     assert paths.states.tolist() == [1]
 
@@ -59,16 +60,47 @@ def test_targets_can_be_labels_or_labelled_masks():
     np.testing.assert_allclose(cj.hitting_times(ILLNESS, targets=mask).times, [0.25, 0, 0])
     with pytest.raises(ValueError, match="names 'gone'"):
         cj.hitting_times(ILLNESS, targets="gone")
-    with pytest.warns(UserWarning, match="read as a position.*is at position 0"):
-        traced(cj.hitting_times, pd.DataFrame(np.ones((2, 2)), [1, 2], [1, 2]), targets=1)
 
 
-def test_labels_that_half_match_are_named_at_the_callers_line():
-    with pytest.warns(UserWarning, match="lacks 'down', and has 'Down'") as caught:
-        traced(cj.stationary, 2 * UP_DOWN.rename(columns={"down": "Down"}))
-    assert caught[0].filename == __file__
-    with pytest.warns(UserWarning, match="labels of initial match only some of the states"):
-        traced(cj.transient, ILLNESS, initial=pd.Series(1, ["well", "ill", "?"]), times=1)
+def test_a_number_that_may_be_a_label_or_a_position_is_refused():
+    rates = pd.DataFrame(CYCLE, [1, 2, 3], [1, 2, 3])
+    for targets in 3, "3":
+        np.testing.assert_allclose(cj.hitting_times(rates, targets=targets).times, [0.75, 0.25, 0])
+    for solve in (call := lambda x: cj.hitting_times(rates, targets=x)), jax.jit(call):
+        with pytest.raises(ValueError, match=r"labels .* or their positions"):
+            solve(2)
+
+
+def test_targets_of_0_and_1_for_each_state_are_a_mask():
+    for mask in np.array([0, 0, 1]), jax.nn.one_hot(2, 3):
+        np.testing.assert_allclose(cj.hitting_times(CYCLE, targets=mask).times, [0.75, 0.25, 0])
+    chances = cj.absorption_probabilities(ILLNESS, targets=np.array([[0, 0, 1], [0, 1, 0]])).probs
+    np.testing.assert_allclose(chances[0], [0.75, 0.25], rtol=1e-6)
+    with pytest.raises(ValueError, match=r"booleans of shape \[..., k, 3\]"):
+        cj.absorption_probabilities(CYCLE, targets=np.array([0, 0, 1]))
+    with pytest.raises(ValueError, match="may list states or be a mask"):
+        jax.jit(lambda mask: cj.hitting_times(CYCLE, targets=mask))(np.array([0, 0, 1]))
+    with pytest.raises(ValueError, match="may list states or be a mask"):
+        cj.hitting_times([[0, 1], [1, 0]], targets=[0, 1])
+
+
+def test_labels_that_are_not_the_states_are_refused():
+    with pytest.raises(ValueError, match=r"lacks \['down'\] and has \['off'\]"):
+        cj.stationary(UP_DOWN.rename(columns={"down": "off"}))
+    with pytest.raises(ValueError, match="labels of the columns of rates are not"):
+        cj.stationary(UP_DOWN.add_prefix("to_"))
+    for rates in ILLNESS, CYCLE:
+        with pytest.raises(ValueError, match="labels of initial are not the states"):
+            cj.transient(rates, initial=pd.Series(1, ["well", "ill", "?"]), times=1)
+
+
+def test_series_of_edges_and_of_times_are_matched_by_label():
+    ends = pd.DataFrame({"source": [0, 1], "target": [1, 0]}, ["a", "b"])
+    edges = cj.EdgeList(ends.source, ends.target, pd.Series({"b": 3, "a": 1}))
+    assert edges.values.tolist() == [1, 3]
+    starts = pd.DataFrame(np.eye(2), ["a", "b"])
+    with pytest.raises(ValueError, match="rows of times cannot be matched"):
+        cj.transient(edges, initial=starts, times=pd.Series({"b": 1, "c": 2}))
 
 
 def test_a_masked_array_is_refused():

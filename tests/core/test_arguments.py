@@ -54,7 +54,7 @@ def test_stationary_refuses(arguments, error, message):
 
 
 def test_results_are_pytrees_with_the_broadcast_batch():
-    logits = [np.zeros((7, 1, 3)), np.zeros((5, 2))]
+    logits = [np.zeros((7, 5, 3)), np.zeros((5, 2))]
     result = jax.eval_shape(
         lambda: cj.combine(COVERAGE, logits=logits, weights=np.ones((2, 1, 1, 2)))
     )

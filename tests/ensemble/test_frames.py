@@ -1,10 +1,12 @@
 """Frames, series, masked arrays and whole floats, as people bring them."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
 
 import ctmc_jax as cj
+from ctmc_jax import nn
 
 COVERAGE = cj.Coverage([["cat", "dog", "fox"], ["dog", "fox", "owl"]])
 PAPER = np.array([7, 1, 2, 2]) / 12
@@ -25,8 +27,20 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
         pd.concat([PETS, WILD], axis=1),
         pd.concat([PETS, WILD], axis=1, keys=["pets", "wild"]),
         pd.DataFrame(np.hstack(ARRAYS)),
+        [PETS.rename(columns=str.title), WILD.rename(columns=" {}".format)],
+        [pd.DataFrame(array, columns=["0", "1", "2"]) for array in ARRAYS],
     ],
-    ids=["frames", "mixed", "series", "unlabelled", "joined", "keyed", "joined, unlabelled"],
+    ids=[
+        "frames",
+        "mixed",
+        "series",
+        "unlabelled",
+        "joined",
+        "keyed",
+        "joined, unlabelled",
+        "other case",
+        "saved numbers",
+    ],
 )
 def test_columns_in_any_order_give_the_papers_answer(probs):
     np.testing.assert_allclose(cj.combine(COVERAGE, probs=probs).probs, [PAPER] * 2, rtol=1e-5)
@@ -60,17 +74,119 @@ def test_every_function_reads_frames_as_it_reads_ordered_arrays():
         np.testing.assert_array_equal(mine, expected)
 
 
-def test_labels_that_half_match_are_read_by_position_with_one_warning():
-    frame = pd.DataFrame(ARRAYS[0], columns=["dog", "cat", "wolf"])
-    with pytest.warns(UserWarning, match=r"probs\[0\] match only some.*lacks 'fox'") as caught:
-        explanation = cj.explain(COVERAGE, probs=[frame, WILD])
-    assert [warning.filename for warning in caught] == [__file__]
-    np.testing.assert_allclose(explanation.result.probs, [PAPER] * 2, rtol=1e-5)
+@pytest.mark.parametrize(
+    "columns",
+    [["dog", "cat", "wolf"], ["p_fox", "p_dog", "p_cat"], ["cat", "cat", "dog"], [2, 0, 1]],
+)
+def test_columns_that_are_not_the_classes_are_refused(columns):
+    frame = pd.DataFrame(ARRAYS[0], columns=columns)
+    for probs in [frame, WILD], pd.concat([frame, WILD], axis=1):
+        with pytest.raises(ValueError, match=r"not the classes of classifier 0.*lacks.*to_numpy"):
+            cj.combine(COVERAGE, probs=probs)
 
 
-def test_rows_in_another_order_get_a_warning():
-    with pytest.warns(UserWarning, match="same index in different orders"):
-        cj.combine(COVERAGE, probs=[PETS, WILD[::-1]])
+@pytest.mark.parametrize("columns", [[True, False], ["True", "False"], ["1.0", "0.0"]])
+def test_boolean_classes_are_matched(columns):
+    frame = pd.DataFrame([[0.75, 0.25]], columns=columns)
+    result = cj.combine(cj.Coverage([[False, True]]), probs=frame)
+    np.testing.assert_allclose(result.probs, [[0.25, 0.75]], rtol=1e-6)
+    assert cj.score(result, [True]).top1_error == 0
+
+
+def test_default_numbers_that_may_be_the_classes_are_refused():
+    with pytest.raises(ValueError, match="in another order"):
+        cj.combine(cj.Coverage([[1, 0]]), probs=pd.DataFrame([[0.75, 0.25]]))
+
+
+def test_an_option_for_each_classifier_is_matched_by_number_or_refused():
+    got = cj.combine(COVERAGE, probs=ARRAYS, weights=pd.Series({1: 0.0, 0: 1.0})).probs
+    np.testing.assert_allclose(got[0], [0.7, 0.1, 0.2, 0], rtol=1e-6)
+    for name in "weights", "log_weights", "temperature":
+        with pytest.raises(ValueError, match=f"labels of {name} are not the classifiers' numbers"):
+            cj.combine(COVERAGE, probs=ARRAYS, **{name: pd.Series({"wild": 1, "pets": 2})})
+
+
+# Each row is a restriction of one distribution, so merging gives that back: a cat, and an owl.
+TRUTH = pd.DataFrame([PAPER, PAPER[::-1]], ["u", "v"], COVERAGE.classes)
+UV, VU = (
+    TRUTH[list(domain)].pipe(lambda x: x.div(x.sum(axis=1), axis=0)) for domain in COVERAGE.domains
+)
+VU = VU[::-1]
+
+
+def test_rows_are_matched_by_label():
+    result = cj.combine(COVERAGE, probs=[UV, VU])
+    np.testing.assert_allclose(result.probs, TRUTH, rtol=1e-5)
+    weights = pd.DataFrame([[1.0, 1.0], [1.0, 0.0]], ["v", "u"])
+    weighted = cj.combine(COVERAGE, probs=[UV, VU], weights=weights).probs
+    np.testing.assert_allclose(weighted, [[0.7, 0.1, 0.2, 0], TRUTH.loc["v"]], rtol=1e-5)
+    choices = [pd.Series({"u": "cat", "v": "dog"}), pd.Series({"v": "dog", "u": "owl"})]
+    votes = cj.combine(COVERAGE, choices=choices, rule="vote").probs
+    np.testing.assert_allclose(votes, [[0.5, 0, 0, 0.5], [0, 1, 0, 0]])
+
+
+def test_every_function_matches_labels_to_rows():
+    labels, probs, loss = pd.Series({"v": "owl", "u": "cat"}), [UV, VU], -np.log(7 / 12)
+    fitted = cj.fit(COVERAGE, labels, probs=probs)
+    compared = cj.compare(COVERAGE, labels, probs=probs, rules=["ctmc"], resamples=1)
+    result = cj.explain(COVERAGE, probs=probs).result
+    losses = [
+        fitted.plain_log_loss,
+        compared.scores["ctmc"].log_loss,
+        cj.score(result, labels).log_loss,
+        nn.cross_entropy(result, labels),
+        nn.cross_entropy(
+            result, pd.get_dummies(labels).reindex(columns=TRUTH.columns[::-1], fill_value=False)
+        ),
+        nn.cross_entropy(np.log(TRUTH), labels),
+    ]
+    np.testing.assert_allclose(losses, loss, rtol=1e-5)
+    assert cj.score(fitted.combine(probs=probs), labels).top1_error == 0
+    assert cj.reliability(COVERAGE, labels, probs=probs).tolist() == [1, 1]
+    where = pd.Series({"v": False, "u": True})
+    assert cj.score(cj.combine(COVERAGE, probs=probs), ["cat"] * 2, where=where).top1_error == 0
+
+
+def test_default_row_numbers_are_no_labels():
+    labels = pd.Series(["cat", "owl"], [17, 4])  # as train_test_split leaves them
+    result = cj.combine(COVERAGE, probs=[x.reset_index(drop=True) for x in (UV, VU[::-1])])
+    assert cj.score(result, labels).top1_error == 0
+    with pytest.raises(ValueError, match="default numbers"):
+        cj.score(result, labels.set_axis([1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"probs": [UV, VU.set_axis(["v", "w"])]}, r"only probs\[1\] has \['w'\]"),
+        ({"probs": [UV, VU[:1]]}, r"only probs\[0\] has \['u'\]"),
+        ({"probs": [UV[:1], WILD]}, "one labelled row"),
+        ({"probs": [UV[:1], ARRAYS[1]]}, "one labelled row"),
+        ({"probs": [UV.iloc[[0, 1, 1]], VU.iloc[[0, 1, 1]]]}, "a label repeats"),
+        ({"probs": [PETS, WILD[::-1]]}, "default numbers"),
+        ({"probs": [UV, ARRAYS[1]], "weights": pd.DataFrame(1, ["v", "u"], [0, 1])}, "two orders"),
+        ({"probs": [UV, VU], "covered": np.ones((2, 6), bool)}, "covered has none"),
+        ({"probs": [PETS, ARRAYS[1]], "bias": np.zeros(6)}, r"probs\[0\] was reordered.*bias has"),
+    ],
+)
+def test_what_cannot_be_matched_is_refused(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        cj.combine(COVERAGE, **arguments)
+
+
+def test_a_bias_needs_no_labels_beside_a_frame_that_is_in_order():
+    jax.eval_shape(lambda: cj.combine(COVERAGE, probs=[UV, VU], bias=np.zeros(6)))
+
+
+def test_outputs_do_not_broadcast_to_more_rows_than_any_has():
+    picks = np.zeros(4, int)
+    with pytest.raises(ValueError, match=r"broadcast to \(4, 4\).*choices\[2\] has \(4, 1\)"):
+        cj.combine(cj.Coverage.one_vs_one(3), choices=[picks, picks, picks[:, None]])
+
+
+def test_choices_that_are_numbered_classes_are_refused():
+    with pytest.raises(ValueError, match=r"holds 2, which is a class.*classifier=1"):
+        cj.combine(cj.Coverage([[0, 1], [1, 2]]), choices=[[0, 1], [1, 2]])
 
 
 def test_a_masked_output_is_not_covered():
@@ -128,14 +244,3 @@ def test_an_arrow_array_has_no_labels():
     arrow = pytest.importorskip("pyarrow")
     probs = [arrow.array(array[0]) for array in ARRAYS]
     np.testing.assert_allclose(cj.combine(COVERAGE, probs=probs).probs, PAPER, rtol=1e-5)
-
-
-def test_a_bias_with_no_labels_beside_a_reordered_frame_gets_a_warning():
-    with pytest.warns(UserWarning, match=r"probs\[0\] were reordered.*bias has none"):
-        cj.combine(COVERAGE, probs=[PETS, ARRAYS[1]], bias=np.zeros(6))
-    cj.combine(COVERAGE, probs=[PETS[["cat", "dog", "fox"]], ARRAYS[1]], bias=np.zeros(6))
-
-
-def test_labels_in_another_order_of_rows_get_a_warning():
-    with pytest.warns(UserWarning, match=r"labels and probs\[0\] have the same index"):
-        cj.reliability(COVERAGE, pd.Series([0, 1], index=[1, 0]), probs=[PETS, WILD])

@@ -108,7 +108,9 @@ def test_labels_of_plus_and_minus_one_are_not_indices(dtype):
     labels = np.array([-1, -1, -1, 1], dtype)
     with pytest.raises(ValueError, match=r"the two differ.*coverage\.encode"):
         cj.score(result, labels)
-    assert cj.score(result, coverage.encode(labels)).top1_error == 0.75
+    with pytest.raises(ValueError, match="the two differ"):
+        jax.jit(nn.cross_entropy)(result, labels)
+    assert jax.jit(cj.score)(result, coverage.encode(labels)).top1_error == 0.75
 
 
 def test_labels_of_an_extended_coverage_are_not_indices():
