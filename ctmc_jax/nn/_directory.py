@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -13,7 +12,7 @@ from flax import nnx
 
 from ctmc_jax._base.storage import Format, PathLike, absolute, scratch_files
 from ctmc_jax.nn import _checkpoint
-from ctmc_jax.nn._identity import RUN, Identity, ensembles, moved_class
+from ctmc_jax.nn._identity import RUN, Identity, moved_class
 from ctmc_jax.nn._lock import lock
 from ctmc_jax.nn._processes import on_first_process
 from ctmc_jax.nn._structure import Structure, arrays_of
@@ -86,16 +85,11 @@ class RunDirectory:
 
     def check_classes(self, stored: Mapping[str, Any], model: nnx.Module) -> None:
         """Raises if the model would give the stored run's outputs to other classes."""
-        if not (moved := moved_class(stored, model)):
-            return
-        message = (
-            f"In {self.path}, {moved}. Give the coverage that it was trained with: "
-            "Coverage(domains, classes), in the orders that run.json lists."
-        )
-        if ensembles(model):
-            raise ValueError(message)
-        # Another kind of module may hold a coverage that has nothing to do with its outputs.
-        warnings.warn(message, stacklevel=3)
+        if moved := moved_class(stored, model):
+            raise ValueError(
+                f"In {self.path}, {moved}. Give the coverage that it was trained with: "
+                "Coverage(domains, classes), in the orders that run.json lists."
+            )
 
     def save(self, history: History, parts: Mapping[str, Any]) -> None:
         """Stores `parts` as the last step of `history`, and drops all others but the best."""

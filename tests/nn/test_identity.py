@@ -156,14 +156,8 @@ class OwnEnsemble(nnx.Module):
         self.members, self.coverage = nnx.List(members), coverage
 
 
-@pytest.mark.parametrize(
-    ("kind", "objects", "category"),
-    [
-        (nn.Ensemble, pytest.raises, ValueError),
-        pytest.param(OwnEnsemble, pytest.warns, UserWarning, marks=pytest.mark.slow),
-    ],
-)
-def test_another_order_of_the_classes_is_noticed(tmp_path, kind, objects, category):
+@pytest.mark.parametrize("kind", [nn.Ensemble, pytest.param(OwnEnsemble, marks=pytest.mark.slow)])
+def test_another_order_of_the_classes_is_refused(tmp_path, kind):
     def build(coverage):
         return kind([nnx.Linear(1, 2, rngs=nnx.Rngs(k)) for k in range(2)], coverage)
 
@@ -178,5 +172,5 @@ def test_another_order_of_the_classes_is_noticed(tmp_path, kind, objects, catego
     train(build(Coverage(domains[:1]).extend(domains[1:])))
     for use in (train, lambda model: nn.load_best(model, tmp_path)):
         use(build(Coverage(domains, ["dog", "fox", "cat"])))
-        with objects(category, match=r"ensemble 0 was trained as class 'dog', .* 'cat'"):
+        with pytest.raises(ValueError, match=r"ensemble 0 was trained as class 'dog', .* 'cat'"):
             use(build(Coverage(domains)))
