@@ -312,8 +312,8 @@ def _read_mapping(given: Mapping, name: str) -> list[Label]:
     """The classes in the order of their columns, whichever side of the mapping numbers those."""
     keys, values = ([_read_label(x, name) for x in side] for side in (given, given.values()))
     # In JSON the keys of `id2label` are strings, so numerals are tried where no side has integers.
-    for kind in int, str:
-        columns = list(map(kind, range(len(keys))))
+    positions = range(len(keys))
+    for columns in positions, list(map(str, positions)):
         readings = [
             list(map(dict(zip(numbers, labels, strict=True)).__getitem__, columns))
             for numbers, labels in ((keys, values), (values, keys))

@@ -105,7 +105,9 @@ def _num_rows(key: _Key, part: Any) -> int:
 
 
 def _matched_rows(parts: dict[_Key, Any]) -> dict[_Key, Any]:
-    rows = {_name(key): part if _has_rows(key, part) else None for key, part in parts.items()}
+    rows: dict[str, Any] = {
+        _name(key): part if _has_rows(key, part) else None for key, part in parts.items()
+    }
     outputs = {_name(key): _num_rows(key, x) for key, x in parts.items() if key[0] in _OUTPUTS}
     several = [name for name, count in outputs.items() if count != 1]
     ordered = in_row_order(rows, several)
