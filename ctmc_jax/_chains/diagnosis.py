@@ -10,6 +10,7 @@ import numpy as np
 from ctmc_jax._base.labels import abridged
 from ctmc_jax._base.status import Cause, HasStatus, Row, Status, figure, row_of, with_causes
 from ctmc_jax._chains.inputs import Chains
+from ctmc_jax._linalg import masks
 from ctmc_jax._linalg.legal import Sums
 from ctmc_jax._linalg.scaled import Scaled
 
@@ -71,6 +72,11 @@ def values_of(given: Any) -> np.ndarray:
     return factor * np.exp(np.where(np.isfinite(log), log.clip(-600, 600), log))
 
 
+def without_masks(logs: np.ndarray) -> np.ndarray:
+    """The logarithms, with −∞ for each that some executor takes for a mask."""
+    return np.where(logs - logs.max() < -masks.resolution(np.dtype(np.float32)), -np.inf, logs)
+
+
 def _cause(chain: Chains, given: _Arguments, status: Status) -> str | None:
     with np.errstate(all="ignore"):
         if status == Status.INVALID_INPUT:
@@ -128,7 +134,10 @@ def _conventions(chain: Chains) -> Iterator[str]:
 
 def _several_classes(chain: Chains, status: Status) -> str | None:
     sources, targets, rates = _edges(chain)
-    classes = closed_classes(sources[rates > 0], targets[rates > 0], chain.graph.size)
+    linked = (rates > 0) & (sources != targets)
+    if chain.rates.factor is None and linked.any():
+        linked &= without_masks(np.where(linked, chain.rates.log.ravel(), -np.inf)) > -np.inf
+    classes = closed_classes(sources[linked], targets[linked], chain.graph.size)
     if len(classes) < 2:
         return None
     labels = chain.labels or range(chain.graph.size)

@@ -101,10 +101,10 @@ def combine(
     connected coverage, or else `initial`. Where a row's classes fall into unlinked parts, all four
     report `NOT_UNIQUE`, and share the mass among the parts by `initial`.
 
-    `cross-entropy` solves the chain repeatedly. It treats zeros as `ctmc` does, and reports
-    `NOT_CONVERGED` after 200 steps. `least-squares` gives 0 to a class that any active classifier
-    rules out, as the products do, and fits the other classes without it. In float32 it reports
-    `NOT_CONVERGED` for logits more than 8,000 apart, so mask a class with −∞.
+    `cross-entropy` solves the chain repeatedly. It reports `NOT_CONVERGED` after 200 steps, or with
+    the limit where zeros leave some u(I_k) at 0, so that there is no optimum. `least-squares` gives
+    0 to a class that any active classifier rules out, as the products do, and fits the other
+    classes without it. In float32, a logit 8,192 below its classifier's top rules its class out.
 
     Give exactly one of `logits`, `probs` and `choices`, as a list with an array for each classifier
     or as one array that joins them on the last axis. Leading axes are the batch, and broadcast, but

@@ -4,6 +4,9 @@ The q that maximises Σ_k w_k Σ_i p_k(i) log(q_i / q(I_k)) (Vongkulbhisal et al
 stationary distribution of the ensemble's chain under the weights w_k / q(I_k). So it is found by
 solving that chain again and again, which keeps the relative accuracy of every probability. The
 unknowns are the log relevances r_k = log q(I_k), and only the last solve needs more than the atoms.
+
+If the walk leaves a classifier's classes for good, its term is 0/0 at the limit, and no q attains
+the supremum. Such a row holds that limit, and is `NOT_CONVERGED`.
 """
 
 import dataclasses
@@ -18,6 +21,7 @@ from jaxtyping import Array, Bool, Float
 
 from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.atoms import atom_evidence, atom_layout
+from ctmc_jax._linalg import masks
 from ctmc_jax._linalg.evidence import Evidence
 from ctmc_jax._linalg.layout import Layout
 from ctmc_jax._linalg.masses import Masses
@@ -31,6 +35,9 @@ MAX_STEPS = 200
 # Near the answer, a full step has eigenvalues up to the unit circle, so it may oscillate for ever.
 _STEP_SIZE = 0.7
 
+# The chain's log-weights stay this close together, or else the least would count as a mask.
+_WIDEST_SPREAD = masks.RESOLUTION_OF_WEIGHTS - 64
+
 Logs = Float[Array, "*batch classifiers"]
 
 
@@ -40,11 +47,12 @@ def cross_entropy(layout: Layout, evidence: Evidence, hard: bool, backend: str) 
     cells, valid = outputs.probs.sum(layout.column_cell), outputs.valid
     cells = Masses(None, cells.logarithm()) if outputs.odds.factor is None else cells
     atoms = atom_evidence(outputs, cells, outputs.weights, outputs.start)
-    residual = functools.partial(_residual, atom_layout(layout, atoms.covered is not None), backend)
+    reduced = atom_layout(layout, atoms.covered is not None)
+    relevances = functools.partial(_log_relevances, reduced, backend)
     row = jax.ShapeDtypeStruct(layout.widths.shape, outputs.odds.log.dtype)
     # Under `map_rows`, each shard's loop ends without waiting for the rows of other shards.
     logs, converged = map_rows(
-        lambda _, rows: _iterate(residual, rows),
+        lambda _, rows: _iterate(relevances, rows),
         lax.stop_gradient(atoms),
         batch_axes=valid.ndim,
         outputs=(row, jax.ShapeDtypeStruct((), bool)),
@@ -52,12 +60,15 @@ def cross_entropy(layout: Layout, evidence: Evidence, hard: bool, backend: str) 
         plain_first=False,
         backend=backend,
     )
-    weights = _chain_weights(
-        atoms, jnp.where(valid[..., None], _root(residual, logs, atoms), jnp.nan)
-    )
+    lost = (logs <= _least_log_relevance(atoms)) & outputs.weights.positive
+    root = _root(functools.partial(_residual, relevances), _or_zero(logs), atoms)
+    weights = _chain_weights(atoms, jnp.where(valid[..., None], root, jnp.nan))
     merged = merge(layout, dataclasses.replace(evidence, weights=weights), hard, backend)
-    status = jnp.where(converged | ~valid, merged.status, int(Status.NOT_CONVERGED))
-    return merged._replace(status=status)
+    failed = (~converged & valid) | (lost.any(-1) & (merged.status == int(Status.OK)))
+    return merged._replace(
+        log_probs=masks.finite(merged.log_probs, outputs.largest_mask[..., None]),
+        status=jnp.where(failed, int(Status.NOT_CONVERGED), merged.status),
+    )
 
 
 def _chain_weights(atoms: Evidence, logs: Logs) -> Scaled:
@@ -66,23 +77,40 @@ def _chain_weights(atoms: Evidence, logs: Logs) -> Scaled:
     return Scaled(atoms.weights.factor, atoms.weights.log - logs)
 
 
-def _residual(layout: Layout, backend: str, logs: Logs, atoms: Evidence) -> Logs:
-    """The log relevances that the chain has under the weights w_k / e^r_k, less r_k.
+def _least_log_relevance(atoms: Evidence) -> Float[Array, "*batch 1"]:
+    assert atoms.weights is not None
+    weights = Masses(atoms.weights.factor, lax.stop_gradient(atoms.weights.log))
+    spread = -jnp.where(weights.positive, weights.log, 0).min(-1, keepdims=True)
+    return jnp.minimum(spread - _WIDEST_SPREAD, -1)
 
-    A classifier that the walk leaves for good is given a relevance of 1, and so keeps its weight.
-    """
+
+def _log_relevances(layout: Layout, backend: str, logs: Logs, atoms: Evidence) -> Logs:
+    """Those that the chain has under the weights w_k / e^r_k, or −∞ where the walk never stays."""
     reweighted = dataclasses.replace(atoms, weights=_chain_weights(atoms, logs))
     probs = Masses(None, merge(layout, reweighted, False, backend).log_probs)
     cells = probs.only(probs.positive).spread(layout.column_class).only(atoms.covered)
     found = cells.sum(layout.column_classifier)
-    return jnp.where(found.positive, found.logarithm(), 0) - logs
+    # Too small a relevance is held a little below the least, so that it surely passes that.
+    held = jnp.maximum(found.logarithm(), _least_log_relevance(atoms) - 1)
+    return jnp.where(found.positive, held, -jnp.inf)
 
 
-def _iterate(residual: Callable, atoms: Any) -> tuple[tuple[Logs, Array], Bool[Array, " rows"]]:
-    """The root of the residual, and whether each row reached it."""
+def _or_zero(logs: Logs) -> Logs:
+    """Gives a relevance of 1 to a classifier that has none, so that it keeps its weight."""
+    return jnp.where(logs == -jnp.inf, 0, logs)
 
-    def advance(step: Array, logs: Logs) -> tuple[Logs, Array]:
-        error = residual(logs, atoms)
+
+def _residual(relevances: Callable, logs: Logs, atoms: Evidence) -> Logs:
+    return _or_zero(relevances(logs, atoms)) - logs
+
+
+def _iterate(relevances: Callable, atoms: Any) -> tuple[tuple[Logs, Array], Bool[Array, " rows"]]:
+    """The log relevances that give themselves back, and whether each row reached them."""
+
+    def advance(step: Array, last: Logs) -> tuple[Logs, Array]:
+        logs = _or_zero(last)
+        found = relevances(logs, atoms)
+        error = _or_zero(found) - logs
         # A large logarithm is known only to within its rounding. It is held fixed once it is that
         # close, or its noise would keep the others from converging.
         rounding = 2 * float(jnp.finfo(logs.dtype).eps) * jnp.abs(logs)
@@ -90,7 +118,7 @@ def _iterate(residual: Callable, atoms: Any) -> tuple[tuple[Logs, Array], Bool[A
         held = ~wrong & (rounding > _tolerance(logs))
         # The first step is the ctmc rule, and its answer is a better guess than any blend.
         moved = logs + jnp.where(step == 0, error, _STEP_SIZE * error)
-        return jnp.where(held, logs, moved), wrong.any(-1)
+        return jnp.where(found == -jnp.inf, found, jnp.where(held, logs, moved)), wrong.any(-1)
 
     logs, moving = _until_converged(advance, jnp.zeros_like(atoms.weights.log))
     return (logs, ~moving), jnp.ones_like(moving)

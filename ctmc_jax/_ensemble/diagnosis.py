@@ -1,13 +1,13 @@
 """Says why one row of a merged result is not `OK`. It runs on the host, and only when asked."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ctmc_jax._base.status import Cause, Row, Status, figure, row_of
-from ctmc_jax._chains.diagnosis import closed_classes, values_of
+from ctmc_jax._chains.diagnosis import closed_classes, values_of, without_masks
 from ctmc_jax._ensemble.coverage import Label, abridged
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.rules import RULES
@@ -30,7 +30,9 @@ def _cause(
         members = _members(inputs, names or [f"classifier {k}" for k in range(count)])
         if status == Status.INVALID_INPUT:
             return next(_faults(inputs, members), None)
-        return _why_not_unique(inputs, rule, members) if status == Status.NOT_UNIQUE else None
+        if status == Status.NOT_UNIQUE:
+            return _why_not_unique(inputs, rule, members)
+        return _why_no_optimum(inputs, members) if rule == "cross-entropy" else None
 
 
 class _Member(NamedTuple):
@@ -52,7 +54,7 @@ class _Member(NamedTuple):
     def ruled_in(self, hard: bool) -> list[Label]:
         """The classes that it gives a positive probability, or with `hard` its top ones."""
         logits = self.logits / self.temperature + self.bias
-        kept = logits == logits.max() if hard else logits > -np.inf
+        kept = logits == logits.max() if hard else without_masks(logits) > -np.inf
         return [self.classes[i] for i in np.flatnonzero(kept)]
 
 
@@ -69,6 +71,8 @@ def _members(inputs: Inputs, names: Sequence[str]) -> list[_Member]:
         np.ones(len(domains)) if x is None else values_of(x)
         for x in (inputs.weights, inputs.temperature)
     )
+    if inputs.weights is not None and inputs.weights.factor is None:
+        weights[without_masks(inputs.weights.log) == -np.inf] = 0
     members = []
     for k, domain in enumerate(domains):
         own, stray = slice(ends[k] - len(domain), ends[k]), None
@@ -142,19 +146,40 @@ def _why_not_unique(inputs: Inputs, rule: str, members: list[_Member]) -> str | 
         sides = [(left, left) for classes, _ in sides if (left := list(set(classes) - gone))]
         if not sides:
             return "every class is ruled out by some classifier"
-    # The walk goes from a class to a classifier that covers it, and on to a class that it rules in.
-    edges = [(index[x], len(index) + k) for k, (classes, _) in enumerate(sides) for x in classes]
-    edges += [(len(index) + k, index[x]) for k, (_, kept) in enumerate(sides) for x in kept]
-    sources, targets = np.array(edges).T
-    labels = list(index)
-    groups = [
-        [labels[state] for state in states if state < len(labels)]
-        for states in closed_classes(sources, targets, len(index) + len(sides))
-        if len(states) > 1  # A class that no active classifier covers stands alone.
-    ]
+    groups = _closed_groups(index, sides)
     if len(groups) < 2:
         return None
     *first, last = [abridged(group) for group in groups][:_MOST_GROUPS]
     if len(groups) > _MOST_GROUPS:
         first, last = [*first, last], f"{len(groups) - _MOST_GROUPS} more"
     return f"nothing connects the groups of classes {', '.join(first)} and {last}"
+
+
+def _why_no_optimum(inputs: Inputs, members: list[_Member]) -> str | None:
+    """Names a classifier to whose classes `cross-entropy` can give no probability."""
+    active = [member for member in members if member.active]
+    sides = [(member.classes, member.ruled_in(hard=False)) for member in active]
+    kept = {label for group in _closed_groups(inputs.coverage._index, sides) for label in group}
+    for member in active:
+        if kept.isdisjoint(member.classes):
+            return (
+                f"cross-entropy has no optimum, since zeros leave no probability to any class of "
+                f"{member.name}; the row holds the limit"
+            )
+    return None
+
+
+def _closed_groups(
+    index: Mapping[Label, int], sides: Sequence[tuple[list[Label], list[Label]]]
+) -> list[list[Label]]:
+    """The closed classes, given each classifier's classes and those that it rules in."""
+    # The walk goes from a class to a classifier that covers it, and on to a class that it rules in.
+    edges = [(index[x], len(index) + k) for k, (classes, _) in enumerate(sides) for x in classes]
+    edges += [(len(index) + k, index[x]) for k, (_, kept) in enumerate(sides) for x in kept]
+    sources, targets = np.array(edges).T
+    labels = list(index)
+    return [
+        [labels[state] for state in states if state < len(labels)]
+        for states in closed_classes(sources, targets, len(index) + len(sides))
+        if len(states) > 1  # A class that no active classifier covers stands alone.
+    ]

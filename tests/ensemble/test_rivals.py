@@ -149,7 +149,9 @@ def test_hard_labels_choose_the_class_that_never_loses(rule):
     one_winner = with_logs([0, 0, 1], [0, 0, 1], [0, 1], [0, 1, 0, 0], [1, 0, 0])
     two_winners = with_logs([0, 0, 1], [0, 0, 1], [0, 1], [0, 1, 0, 0], [0, 0, 1])
     result = combine(rule, [one_winner, two_winners])
-    assert result.status.tolist() == [cj.Status.OK, cj.Status.NOT_UNIQUE]
+    # The first classifier does not cover the winner, so its cross-entropy is 0/0 there.
+    first = cj.Status.NOT_CONVERGED if rule == "cross-entropy" else cj.Status.OK
+    assert result.status.tolist() == [first, cj.Status.NOT_UNIQUE]
     np.testing.assert_allclose(result.probs[0], np.eye(CLASSES)[3], atol=1e-6)
     assert np.flatnonzero(result.probs[1]).tolist() == [3, 6]
 
