@@ -33,6 +33,10 @@ app.command()(commands.compare)
 def main(arguments: Sequence[str] | None = None) -> None:
     """Runs the command that the arguments name."""
     try:
-        app(arguments, prog_name="ctmc-jax")
+        app(arguments, prog_name="ctmc-jax", obj=arguments or sys.argv[1:])
+    except ModuleNotFoundError as error:
+        if error.name != "pyarrow":
+            raise
+        sys.exit("error: Reading files needs pyarrow. Install ctmc_jax's `tables` extra.")
     except (InputError, OSError) as error:
         sys.exit(f"error: {error}")

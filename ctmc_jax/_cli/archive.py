@@ -1,6 +1,5 @@
 """Reads an `.npz` archive, a block at a time."""
 
-import re
 import shutil
 import tempfile
 import zipfile
@@ -10,15 +9,24 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from numpy.lib.format import open_memmap
 
-from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, warn
-from ctmc_jax._cli.source import LABEL_NAMES, MAX_CLASSES, MAX_ROWS, Block, find_id, texts, tidy
+from ctmc_jax._cli.messages import InputError, id_hint, listed
+from ctmc_jax._cli.source import (
+    LABEL_NAMES,
+    Block,
+    Source,
+    find_id,
+    may_be_ids,
+    texts,
+    tidy,
+)
 
-_BLOCK_CELLS = 1 << 20
+_BLOCK_BYTES = 1 << 22
 _ARRAYS = ("classes", "logits", "probs", *LABEL_NAMES)
 
 
-class ArchiveFile:
+class ArchiveFile(Source):
     """`classes` and `logits` or `probs`, or else `label`; and perhaps `id`."""
 
     def __init__(self, path: Path, scratch: Path, id_names: tuple[str, ...]) -> None:
@@ -31,17 +39,10 @@ class ArchiveFile:
         self._members = {name.casefold(): member for name, member in members.items()}
         found = find_id(str(path), names := list(members), id_names)
         self.id_name = None if found is None else names[found]
-        unread = [name for name in names if name.casefold() not in _ARRAYS]
-        if self.id_name is None and unread:
-            if ids := [name for name in unread if re.search(r"(^|_)ids?$", name.casefold())]:
-                raise InputError(
-                    f"{path} has an array named {quoted(ids[0])}. {id_hint(ids[0])} If not, leave "
-                    "it out."
-                )
-            warn(f"{path} has no ids, and leaves {listed(unread)} unread. {id_hint(unread[0])}")
+        self._unread = [name for name in names if name.casefold() not in _ARRAYS]
 
     def classes(self) -> list[str]:
-        return self._text(self._one_of("classes"), MAX_CLASSES).to_pylist()
+        return self._text(self._one_of("classes")).to_pylist()
 
     def holds_logits(self, flagged: bool) -> bool:
         logits = self._one_of("logits", "probs") == "logits"
@@ -51,22 +52,18 @@ class ArchiveFile:
 
     def outputs(self) -> Iterator[Block]:
         name, width = self._one_of("logits", "probs"), len(self.classes())
-        unpacked = self._unpack(name)
-        shape, dtype = (array := _map(unpacked)).shape, array.dtype
-        if dtype.kind not in "fiub" or shape[1:] != (width,) or not 0 < shape[0] <= MAX_ROWS:
+        shape, dtype, blocks = self._unpack(name)
+        if dtype.kind not in "fiub" or shape[1:] != (width,) or not shape[0]:
             raise InputError(
                 f"{self.path}: {name} is {dtype} of shape {shape}, but must be real numbers, with "
-                f"1 to {MAX_ROWS:,} rows and a column for each of the {width} classes."
+                f"a row for each sample and a column for each of the {width} classes."
             )
-        del array
-        ids, step = self._ids(name, shape[0]), _BLOCK_CELLS // width
-        for start in range(0, shape[0], step):
-            values = np.array(_map(unpacked)[start : start + step], np.float64)
-            yield Block(None if ids is None else ids.slice(start, step), values)
-        unpacked.unlink()
+        ids = self._ids(name, shape[0])
+        for start, block in blocks:
+            yield Block(None if ids is None else ids.slice(start, len(block)), block.astype(float))
 
     def labels(self) -> tuple[pa.Array | None, pa.Array]:
-        labels = self._text(name := self._one_of(*LABEL_NAMES), MAX_ROWS)
+        labels = self._text(name := self._one_of(*LABEL_NAMES))
         return self._ids(name, len(labels)), labels
 
     def place(self, row: int) -> str:
@@ -81,45 +78,47 @@ class ArchiveFile:
         return found[0]
 
     def _ids(self, name: str, rows: int) -> pa.Array | None:
-        ids = None if self.id_name is None else self._text(self.id_name.casefold(), MAX_ROWS)
-        if ids is not None and len(ids) != rows:
+        if self.id_name is None:
+            for other in self._unread:
+                shape, dtype, blocks = self._unpack(other.casefold())
+                if shape == (rows,) and dtype.kind != "f" and may_be_ids(next(blocks)[1]):
+                    raise InputError(f"{self.path} has no ids. {id_hint(other)} If not, remove it.")
+            return None
+        if len(ids := self._text(self.id_name.casefold())) != rows:
             raise InputError(f"{self.path} has {len(ids):,} ids, but {rows:,} rows of {name}.")
         return ids
 
-    def _text(self, name: str, limit: int) -> pa.Array:
-        unpacked = self._unpack(name)
-        shape, dtype = (array := _map(unpacked)).shape, array.dtype
-        if dtype.kind not in "USfiub" or len(shape) != 1 or not 0 < shape[0] <= limit:
+    def _text(self, name: str) -> pa.Array:
+        shape, dtype, blocks = self._unpack(name)
+        if dtype.kind not in "USfiub" or len(shape) != 1 or not shape[0]:
             raise InputError(
-                f"{self.path}: {name} is {dtype} of shape {shape}, but must be a list of 1 to "
-                f"{limit:,} strings or numbers."
+                f"{self.path}: {name} is {dtype} of shape {shape}, but must be a list."
             )
-        del array
-        parts, step = [], _BLOCK_CELLS // 16
-        for start in range(0, shape[0], step):
-            part = _map(unpacked)[start : start + step]
-            try:
-                decoded = np.strings.decode(part, "utf-8") if dtype.kind == "S" else part
-                parts.append(texts(decoded.astype(str).tolist()))
-            except UnicodeError as error:
-                raise InputError(f"{self.path}: {name} is not UTF-8 text: {error}") from None
-        return pa.concat_arrays(parts)
+        decode = np.strings.decode if dtype.kind == "S" else np.asarray
+        try:
+            return pa.concat_arrays([texts(decode(x).astype(str).tolist()) for _, x in blocks])
+        except UnicodeError as error:
+            raise InputError(f"{self.path}: {name} is not UTF-8 text: {error}") from None
 
-    def _unpack(self, name: str) -> Path:
-        """Copies an array to a file of its own, because NumPy reads from an archive only whole."""
+    def _unpack(self, name: str) -> tuple[tuple, np.dtype, Iterator[tuple[int, np.ndarray]]]:
+        """An array's shape, type and blocks, from a copy: NumPy reads an archive's only whole."""
         unpacked = Path(tempfile.mkdtemp(dir=self._scratch), "array.npy")
         try:
             with zipfile.ZipFile(self.path) as archive, unpacked.open("wb") as copy:
                 shutil.copyfileobj(archive.open(self._members[name]), copy)
-            _map(unpacked)
+            array = open_memmap(unpacked, "r")
         except (ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
             raise InputError(
                 f"{self.path}: {name} is damaged or holds Python objects, which are never "
                 f"unpickled ({error}). Save text as np.array(..., dtype=str)."
             ) from None
-        return unpacked
+        return array.shape, array.dtype, _blocks(unpacked)
 
 
-def _map(path: Path) -> np.memmap:
-    # Mapped anew for each block: the pages of a lasting map would pile up in memory.
-    return np.lib.format.open_memmap(path, "r")
+def _blocks(path: Path) -> Iterator[tuple[int, np.ndarray]]:
+    rows = len(open_memmap(path, "r"))
+    step = max(1, _BLOCK_BYTES * rows // path.stat().st_size)
+    for start in range(0, rows, step):
+        # Mapped anew for each block: the pages of a lasting map would pile up in memory.
+        yield start, np.array(open_memmap(path, "r")[start : start + step])
+    path.unlink()

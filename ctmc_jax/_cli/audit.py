@@ -4,28 +4,28 @@ import numpy as np
 from jaxtyping import Bool
 
 from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, say, warn
-from ctmc_jax._cli.source import Source
+from ctmc_jax._cli.source import OutputFile
 from ctmc_jax._linalg.softmax import SUM_TOLERANCE
+
+_TYPED_ROWS = 10  # A shorter file may be an example typed in round numbers.
 
 
 def sum_to_one(values: np.ndarray) -> Bool[np.ndarray, " rows"]:
     """Which rows sum to 1, within the tolerance that `combine` allows."""
-    with np.errstate(all="ignore"):
-        return np.abs(values.sum(1) - 1) <= SUM_TOLERANCE
+    return np.abs(values.sum(1) - 1) <= SUM_TOLERANCE
 
 
 class Audit:
     """Counts the suspect rows of a file, a block at a time, and then reports on them."""
 
-    def __init__(
-        self, source: Source, classes: list[str], are_logits: bool, empty_uncovered: bool
-    ) -> None:
-        self.empty_uncovered, self.advice = empty_uncovered, ""
-        self.source, self.classes, self.are_logits = source, classes, are_logits
+    def __init__(self, given: OutputFile) -> None:
+        self.source, self.classes, self.are_logits, self.empty_uncovered = given
         self.rows = self.illegal = self.unlike_probs = self.percentages = self.first_illegal = 0
-        self.cause = ""
-        self.whole, self.nonzero = np.ones(len(classes), bool), np.zeros(len(classes), bool)
+        self.cause = self.advice = ""
+        self.whole, self.rounded = np.ones(len(self.classes), bool), True
+        self.sums = self.last = np.zeros(len(self.classes))
 
+    @np.errstate(all="ignore")
     def add(self, values: np.ndarray, illegal: Bool[np.ndarray, " rows"]) -> None:
         if illegal.any() and not self.illegal:
             row = int(illegal.argmax())
@@ -43,15 +43,21 @@ class Audit:
         self.unlike_probs += int((~like_probs).sum())
         self.percentages += int((sum_to_one(values / 100) & (values >= 0).all(1)).sum())
         if self.whole.any():
-            self.whole &= ((values == values.round()) | np.isnan(values)).all(0)
-            self.nonzero |= (np.isfinite(values) & (values != 0)).any(0)
+            self.whole &= ~(abs(values - values.round()) > 0).any(0)
+            self.rounded &= not (abs(values - values.round(2)) > 0).any()
+        self.sums, self.last = self.sums + np.nansum(values, 0), values[-1]
 
+    @np.errstate(all="ignore")
     def report(self) -> None:
-        """Raises if the file is unusable. Otherwise warns of any doubts, and describes it."""
+        """Raises if the file is unusable. Otherwise warns of its invalid rows, and describes it."""
         path, kind = self.source.path, "logits" if self.are_logits else "probabilities"
-        counts = np.flatnonzero(self.whole & self.nonzero & ~self.whole.all())
+        # A column of zeros is a reference class, and a negative one is a mask.
+        counts = np.flatnonzero(self.whole & (self.sums > 0) & ~self.whole.all())
         suspect = self.classes[counts[0] if counts.size else 0]
         hint = f" {id_hint(suspect)}" if counts.size and self.source.id_name is None else ""
+        typed = self.rows < _TYPED_ROWS and self.rounded
+        if self.rows > 3 and (abs(self.sums / self.last - 2) < 1e-3).all():
+            raise InputError(f"{self.source.place(self.rows - 1)}: remove this row of totals.")
         if self.illegal:
             problem = (
                 f"{self.source.place(self.first_illegal)}: {self.cause}. {self.illegal:,} of "
@@ -63,21 +69,22 @@ class Audit:
                 raise InputError(
                     f"{problem}. If they are logits, name the table with --logits, or the array "
                     "logits. If not, check that every class has a column, and that every column "
-                    f"but the id is a class.{hint}"
+                    f"of numbers is a class.{hint}"
                 )
             if self.illegal == self.rows:
                 raise InputError(f"{problem}.{self.advice}")
             warn(f"{problem}; their status is INVALID_INPUT.{self.advice}")
-        if self.are_logits and not self.unlike_probs:
-            warn(f"{path} is read as logits, but every row looks like probabilities.")
-        if self.are_logits and self.percentages == self.rows:
-            warn(f"{path} is read as logits, but every row looks like percentages.")
-        if self.are_logits and counts.size:
-            warn(
-                f"{path}: column {quoted(suspect)} is read as a class, but unlike "
-                f"others holds only whole numbers.{hint} If it is an index or a label, leave it "
-                "out."
+        like_probs = not self.unlike_probs or self.percentages == self.rows
+        if self.are_logits and like_probs and not (typed and self.whole.all()):
+            raise InputError(
+                f"{path} is read as logits, but every row is probabilities or percentages. Give "
+                "probabilities without --logits, or in an array named probs."
             )
+        if self.are_logits and counts.size:
+            doubt = f"{path}: column {quoted(suspect)} holds only whole numbers.{hint} Remove it"
+            if not typed:
+                raise InputError(f"{doubt} or, if it is a class, add 0.5 to every logit.")
+            warn(f"{doubt} if it is no class.")
         say(f"{path}: {self.rows:,} rows of {kind} for {listed(self.classes)}")
 
     def _cause(self, row: np.ndarray) -> str:

@@ -1,6 +1,9 @@
-"""Keeps one classifier's outputs on disk as logits, so that rows can be read in any order."""
+"""Keeps a classifier's outputs on disk, so that rows can be read in any order.
 
-import dataclasses
+A store is a matrix of float64 logits, with its columns in `class_order`. An illegal row is +∞, and
+a class that a row does not cover is NaN.
+"""
+
 import itertools
 from pathlib import Path
 
@@ -11,41 +14,15 @@ from jaxtyping import Float, Int
 from ctmc_jax._cli.audit import Audit, sum_to_one
 from ctmc_jax._cli.classes import class_order
 from ctmc_jax._cli.messages import InputError
-from ctmc_jax._cli.source import MAX_ROWS, Source
+from ctmc_jax._cli.source import MAX_ROWS, OutputFile
 from ctmc_jax._linalg.softmax import SUM_TOLERANCE
 
 
-@dataclasses.dataclass(frozen=True)
-class Classifier:
-    """A matrix of float32 logits in the file `store`, with its columns in `class_order`.
-
-    An illegal row is +∞, and a class that a row does not cover is NaN.
-    """
-
-    store: Path
-    rows: int
-    columns: int
-
-    def take(self, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n classes"]:
-        """Reads the given rows. An index of −1 gives a row of zeros."""
-        logits = np.zeros((len(rows), self.columns), np.float32)
-        # One read for each run of consecutive rows. A memory map would keep every page it touched.
-        breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[:-1] < 0)) + 1
-        offsets = (rows.astype(np.int64) * logits.strides[0]).tolist()
-        with self.store.open("rb") as file:
-            for start, stop in itertools.pairwise([0, *breaks.tolist(), len(rows)]):
-                if offsets[start] >= 0:
-                    file.seek(offsets[start])
-                    file.readinto(logits[start:stop].data)
-        return logits
-
-
-def read_classifier(
-    source: Source, classes: list[str], are_logits: bool, empty_uncovered: bool, store: Path
-) -> tuple[Classifier, pa.Array | None]:
-    """Reads the file through once. Returns its ids too, if it has any."""
+def store_logits(given: OutputFile, store: Path) -> tuple[pa.Array | None, int]:
+    """Reads the file through once. Returns its ids, if it has any, and its number of rows."""
+    source, classes, are_logits, empty_uncovered = given
     order = sorted(range(len(classes)), key=lambda i: class_order(classes[i]))
-    ids, rows, audit = [], 0, Audit(source, classes, are_logits, empty_uncovered)
+    ids, rows, audit = [], 0, Audit(given)
     with store.open("wb") as file:
         for block in source.outputs():
             if (rows := rows + len(block.values)) > MAX_ROWS:
@@ -56,17 +33,31 @@ def read_classifier(
             if block.ids is not None:
                 ids.append(block.ids)
     audit.report()
-    return Classifier(store, rows, len(classes)), pa.concat_arrays(ids) if ids else None
+    return pa.concat_arrays(ids) if ids else None, rows
 
 
 def _logits(values: np.ndarray, are_logits: bool, uncovered: np.ndarray) -> np.ndarray:
-    """Converts rows to float32 logits, shifted in float64 so that each row's largest is 0."""
+    """Converts rows to logits, and marks the illegal ones."""
     with np.errstate(all="ignore"):
         if not are_logits:
             # A model that returns only its top few classes gives probabilities that sum to less.
             totals = np.where(uncovered, 0, values).sum(1)
             partial = uncovered.any(1) & (totals <= 1 + SUM_TOLERANCE)
             values = np.log(np.where((sum_to_one(values) | partial)[:, None], values, np.nan))
-        logits = values - values.max(1, keepdims=True, where=~uncovered, initial=-np.inf)
-        illegal = (np.isnan(logits) & ~uncovered).any(1, keepdims=True)
-        return np.where(illegal, np.inf, logits).astype(np.float32)
+        largest = values.max(1, keepdims=True, where=~uncovered, initial=-np.inf)
+        legal = np.isfinite(largest) | uncovered.all(1, keepdims=True)
+        return np.where(legal, values, np.inf)
+
+
+def read_logits(store: Path, width: int, rows: Int[np.ndarray, " n"]) -> Float[np.ndarray, "n _"]:
+    """Reads the given rows. An index of −1 gives a row of zeros."""
+    logits = np.zeros((len(rows), width))
+    # One read for each run of consecutive rows. A memory map would keep every page it touched.
+    breaks = np.flatnonzero((np.diff(rows) != 1) | (rows[:-1] < 0)) + 1
+    offsets = (rows.astype(np.int64) * logits.strides[0]).tolist()
+    with store.open("rb") as file:
+        for start, stop in itertools.pairwise([0, *breaks.tolist(), len(rows)]):
+            if offsets[start] >= 0:
+                file.seek(offsets[start])
+                file.readinto(logits[start:stop].data)
+    return logits

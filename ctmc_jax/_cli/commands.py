@@ -5,18 +5,16 @@ functions, so that `--help` and the demo work without it.
 """
 
 import functools
-import importlib.util
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import jax
 import numpy as np
-import typer
+from typer import Argument, Context, Option
 
 import ctmc_jax as cj
 from ctmc_jax._cli.messages import InputError, say
+from ctmc_jax._ensemble.fit_file import FORMAT
 from ctmc_jax._ensemble.layouts import split_columns
 from ctmc_jax._ensemble.rules import RULES
 from ctmc_jax._report.progress import progress
@@ -29,61 +27,61 @@ if TYPE_CHECKING:
 _RULE_NAMES = ", ".join(RULES)
 
 Paths = Annotated[
-    list[Path] | None,
-    typer.Argument(help="A table, .parquet or .npz for each classifier.", show_default=False),
+    list[Path] | None, Argument(help="A table or .npz for each classifier.", show_default=False)
 ]
 Logits = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE", help="A table of logits, not probabilities. Repeat it for each."),
+    list[Path] | None, Option(metavar="FILE", help="A table of logits. Repeat it for each.")
 ]
 Ids = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--id", metavar="NAME", help="The id column, if not id. Repeat it where the files differ."
-    ),
+    list[str] | None, Option("--id", metavar="NAME", help="The id column. Repeat it for each name.")
+]
+Distinct = Annotated[
+    list[str] | None, Option(metavar="CLASS", help="A class that only looks like another.")
 ]
 EmptyUncovered = Annotated[
-    bool,
-    typer.Option(
-        "--empty-uncovered",
-        help="An empty cell or NaN means that the classifier does not know that class in that row.",
-    ),
+    bool, Option("--empty-uncovered", help="An empty cell is a class that its row does not cover.")
 ]
-Labels = Annotated[Path, typer.Option(metavar="FILE", help="Each sample's true class, by name.")]
-Fitted = Annotated[Path | None, typer.Option(metavar="FILE", help="What the fit command saved.")]
+Labels = Annotated[Path, Option(metavar="FILE", help="Each sample's true class, by name.")]
+Fitted = Annotated[Path | None, Option(metavar="FILE", help="What the fit command saved.")]
 
 
 def combine(
+    context: Context,
     files: Paths = None,
     *,
     logits: Logits = None,
     ids: Ids = None,
+    distinct: Distinct = None,
     empty_uncovered: EmptyUncovered = False,
     output: Annotated[
         Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="A .csv, .tsv or .parquet; or standard output."
-        ),
+        Option("--output", "-o", metavar="FILE", help="A .csv, .tsv or .parquet, if not stdout."),
     ] = None,
     rule: Annotated[
-        str | None, typer.Option(help=f"One of {_RULE_NAMES}. By default ctmc, or the fitted rule.")
+        str | None, Option(help=f"One of {_RULE_NAMES}. By default ctmc, or the fitted rule.")
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="3,1", help="Each file's weight, times any fitted one.")
     ] = None,
     fitted: Fitted = None,
     top: Annotated[
-        int | None, typer.Option(min=1, metavar="K", help="Write only each row's top K classes.")
+        int | None, Option(min=1, metavar="K", help="Write only each row's top K classes.")
     ] = None,
     verbatim: Annotated[
-        bool,
-        typer.Option(
-            "--verbatim", help="Do not escape text that a spreadsheet takes for a formula."
-        ),
+        bool, Option("--verbatim", help="Do not escape what a spreadsheet takes for a formula.")
     ] = False,
 ) -> None:
     """Merge the classifiers' outputs into one table of probabilities."""
-    with _open(files, logits, ids, empty_uncovered, output=output) as opened:
-        from ctmc_jax._cli.problems import Problems
-        from ctmc_jax._cli.results import ResultTable
+    from ctmc_jax._cli.files import open_files
+    from ctmc_jax._cli.problems import Problems
+    from ctmc_jax._cli.results import ResultTable
 
+    with open_files(files, logits, ids, distinct, empty_uncovered, output=output) as opened:
+        order = opened.names
+        if weights and len(files or []) < len(order):  # The parser forgets where --logits stood.
+            words = [str(Path(word.removeprefix("--logits="))) for word in context.obj]
+            order = sorted(order, key=(words + order).index)
+        factors = 1 if weights is None else _read_weights(weights, order, opened.names)
         fit = _load_fit(fitted, opened) if fitted else None
         if fit and rule and rule != fit.rule:
             raise InputError(f"{fitted} was fitted for the {fit.rule} rule, but --rule is {rule}.")
@@ -94,8 +92,8 @@ def combine(
         outputs, problems = opened.read(), Problems(opened.names, merge)
         with table.open() as write, progress("Combining", len(outputs.samples)) as advance:
             for samples, batch in outputs.chunks():
-                result = problems.merged(samples, batch)
-                write(samples, _first_rows(result, len(samples)))
+                batch["weights"] = batch["weights"] * factors
+                write(samples, problems.merged(samples, batch))
                 advance(len(samples))
     problems.report()
     counts = problems.counts
@@ -108,18 +106,21 @@ def fit(
     *,
     logits: Logits = None,
     ids: Ids = None,
+    distinct: Distinct = None,
     empty_uncovered: EmptyUncovered = False,
     labels: Labels,
     output: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help="Where to save the fit, as JSON.")
+        Path, Option("--output", "-o", metavar="FILE", help="Where to save the fit, as JSON.")
     ],
-    rule: Annotated[str, typer.Option(help="Any rule but vote and trace.")] = "ctmc",
+    rule: Annotated[str, Option(help="Any rule but vote and trace.")] = "ctmc",
     bias: Annotated[
-        bool, typer.Option("--bias", help="Also learn a bias for each class of each classifier.")
+        bool, Option("--bias", help="Also learn a bias for each class of each classifier.")
     ] = False,
 ) -> None:
     """Learn each classifier's weight and temperature from validation outputs."""
-    with _open(files, logits, ids, empty_uncovered, labels, output) as opened:
+    from ctmc_jax._cli.files import open_files
+
+    with open_files(files, logits, ids, distinct, empty_uncovered, labels, output) as opened:
         _check_rules([rule], opened)
         labelled = _read_labelled(opened, rule)
     try:
@@ -129,6 +130,7 @@ def fit(
     except ValueError as error:
         raise InputError(str(error)) from None
     found.save(output)
+    FORMAT.save_json(output, FORMAT.load_json(output) | {"files": opened.names})
     settings = _settings(found)
     rows = [[name, *each.values()] for name, each in zip(opened.names, settings, strict=True)]
     Table(f"Fitted for the {rule} rule", ["file", *settings[0]], rows).show()
@@ -143,17 +145,20 @@ def compare(
     *,
     logits: Logits = None,
     ids: Ids = None,
+    distinct: Distinct = None,
     empty_uncovered: EmptyUncovered = False,
     labels: Labels,
     rule: Annotated[
         list[str] | None,
-        typer.Option(help=f"Repeat it to choose among {_RULE_NAMES}. The first is the baseline."),
+        Option(help=f"Repeat it to choose among {_RULE_NAMES}. The first is the baseline."),
     ] = None,
     fitted: Fitted = None,
 ) -> None:
     """Score every rule on labelled outputs, with paired bootstrap intervals."""
+    from ctmc_jax._cli.files import open_files
+
     rules = list(dict.fromkeys(rule or RULES))
-    with _open(files, logits, ids, empty_uncovered, labels) as opened:
+    with open_files(files, logits, ids, distinct, empty_uncovered, labels) as opened:
         fit = _load_fit(fitted, opened) if fitted else None
         _check_rules([*rules, fit.rule] if fit else rules, opened)
         labelled = _read_labelled(opened, rules[0])
@@ -165,26 +170,19 @@ def compare(
     cj.comparison_table(comparison).show()
 
 
-def _open(
-    paths: list[Path] | None,
-    logits: list[Path] | None,
-    ids: list[str] | None,
-    empty_uncovered: bool,
-    labels: Path | None = None,
-    output: Path | None = None,
-) -> AbstractContextManager["Files"]:
-    """Opens the input files, once it is clear that `output` would overwrite none of them."""
-    if importlib.util.find_spec("pyarrow") is None:
-        raise InputError("Reading files needs pyarrow. Install ctmc_jax's `tables` extra.")
-    from ctmc_jax._cli.files import open_files
-
-    paths, logits = paths or [], logits or []
-    if output and output.exists():
-        if not output.is_file():
-            raise InputError(f"The output {output} exists, but is not a regular file.")
-        if any(output.samefile(path) for path in [*paths, *logits, labels] if path):
-            raise InputError(f"The output {output} is also an input. Choose another name.")
-    return open_files(paths, logits, ids or [], labels, empty_uncovered)
+def _read_weights(text: str, order: list[str], names: list[str]) -> np.ndarray:
+    """The weights of the files `names`, which `text` lists in the given `order`."""
+    try:
+        weights = [float(part) for part in text.split(",")]
+    except ValueError:
+        weights = []
+    if len(weights) != len(order) or min(weights) < 0 or not 0 < sum(weights) < np.inf:
+        raise InputError(
+            f"--weights is {text!r}, but must list a number for each of {', '.join(order)}, "
+            "separated by commas. They must be finite, not negative, and not all 0."
+        )
+    say("Weights: " + ", ".join(map("{} {:g}".format, order, weights)))
+    return np.array(weights if order == names else [weights[order.index(x)] for x in names])
 
 
 def _read_labelled(files: "Files", rule: str) -> "Labelled":
@@ -211,7 +209,10 @@ def _load_fit(path: Path, files: "Files") -> cj.Fit:
     except ValueError as error:
         numbered = ", ".join(f"{k} is {name}" for k, name in enumerate(files.names))
         raise InputError(f"{error} Here classifier {numbered}.") from None
-    # Classifiers with the same classes are told apart only by their order, so show it.
+    # Only their order tells apart classifiers with the same classes, so check it and show it.
+    then = [Path(name).name for name in FORMAT.load_json(path).get("files", [])]
+    if (now := [Path(name).name for name in files.names]) != then and sorted(now) == sorted(then):
+        raise InputError(f"{path} was fitted for {', '.join(then)}. List them in that order.")
     for name, settings in zip(files.names, _settings(found), strict=True):
         say(f"{name}: {', '.join(map(' '.join, settings.items()))}")
     return found
@@ -224,8 +225,3 @@ def _settings(found: cj.Fit) -> list[dict[str, str]]:
         for each, own in zip(settings, split_columns(found.coverage, found.bias), strict=True):
             each["biases"] = f"{own.min():+.3g} to {own.max():+.3g}"
     return settings
-
-
-def _first_rows(result: cj.Combination, count: int) -> cj.Combination:
-    # Cut on the host, where another length is no new compilation.
-    return jax.tree.map(lambda array: np.asarray(array)[:count], result)

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from ctmc_jax._cli.header import Record, find_header, records
-from ctmc_jax._cli.messages import InputError, listed, quoted, warn
+from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted
 from ctmc_jax._cli.source import texts
 from ctmc_jax._cli.table import TableFile, parse_numbers
 
@@ -26,8 +26,6 @@ class DelimitedFile(TableFile):
         super().__init__(path, names, f"{path}, line {self._line}", id_names)
 
     def classes(self) -> list[str]:
-        if len(self._columns) == 1:
-            raise self._one_class("Separate columns by commas, semicolons, tabs or bars. ")
         names = super().classes()
         numbers = parse_numbers(texts(names))
         if self._id is None and numbers is not None and _look_like_outputs(names, numbers):
@@ -52,10 +50,10 @@ class DelimitedFile(TableFile):
             start += len(batch)
 
     def _rows(self) -> Iterator[list[str]]:
-        width, gap, after_gap = len(self._names), False, None
+        width, gap = len(self._names), False
         for record in self._records():
             if not record.filled:
-                gap |= len(record.cells) == width
+                gap |= len(record.cells) == width and self._id is None
                 continue
             if len(record.cells) != width:
                 raise InputError(
@@ -63,14 +61,8 @@ class DelimitedFile(TableFile):
                     f"the header (line {self._line}) has {width}, separated by "
                     f"{self._separator!r}. The row begins {quoted(record.cells[0])}."
                 )
-            if gap and after_gap is None:
-                after_gap = record.line
+            self.has_gap = gap
             yield record.cells
-        if after_gap and self._id is None:
-            warn(
-                f"{self.path}, line {after_gap}: the row of empty cells above was skipped. If it "
-                "is a sample, the rows from here on are out of step: add an id column."
-            )
 
     def _records(self) -> Iterator[Record]:
         return (r for r in records(self.path, self._separator) if r.line > self._line)
@@ -100,8 +92,9 @@ class DelimitedFile(TableFile):
         )
         row, column = divmod(first, width)
         name = self._names[self._columns[column]]
+        hint = f" {id_hint(name)}" if self._id is None else ""
         cause = (
-            f"is not a number. {self._not_a_class(name)}"
+            f"is not a number. Mend it, or remove the column if it is no class.{hint}"
             if parse_numbers(cells[first : first + 1]) is None
             else "has another decimal mark than the numbers before it."
         )
@@ -118,4 +111,4 @@ def _transposed(rows: int, columns: int) -> np.ndarray:
 
 def _look_like_outputs(names: list[str], numbers: np.ndarray) -> bool:
     # Whole numbers name classes, but 0.0 and 1.0 are also what a decision tree gives.
-    return (numbers != numbers.round()).any() or (numbers.sum() == 1 and "." in names[0])
+    return (abs(numbers - numbers.round()) > 0).any() or (numbers.sum() == 1 and "." in names[0])

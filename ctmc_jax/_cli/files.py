@@ -11,13 +11,13 @@ from ctmc_jax import Coverage
 from ctmc_jax._cli import parquet
 from ctmc_jax._cli.archive import ArchiveFile
 from ctmc_jax._cli.classes import class_order, read_classes
-from ctmc_jax._cli.classifier import read_classifier
+from ctmc_jax._cli.classifier import store_logits
 from ctmc_jax._cli.delimited import DelimitedFile
 from ctmc_jax._cli.messages import InputError, listed, quoted
 from ctmc_jax._cli.outputs import AlignedOutputs, Labelled
 from ctmc_jax._cli.samples import Samples
-from ctmc_jax._cli.source import LABEL_NAMES, Source, tidy
-from ctmc_jax._cli.spellings import check_spellings, join_whole_floats
+from ctmc_jax._cli.source import LABEL_NAMES, OutputFile, Source, tidy
+from ctmc_jax._cli.spellings import check_spellings, merge_spellings
 from ctmc_jax._report.progress import progress
 
 
@@ -25,17 +25,12 @@ from ctmc_jax._report.progress import progress
 class Files:
     """A file for each classifier of `coverage`, not yet read."""
 
-    sources: list[Source]
-    columns: list[list[str]]  # each file's classes, in its own order
-    are_logits: list[bool]
+    outputs: list[OutputFile]
+    names: list[str]
     coverage: Coverage
     scratch: Path
     labels: Source | None
-    empty_uncovered: bool  # whether an empty cell is a class that its row does not cover
-
-    @property
-    def names(self) -> list[str]:
-        return [str(source.path) for source in self.sources]
+    distinct: list[str]  # names that are no spelling of another
 
     def check_connected(self) -> None:
         """Raises unless shared classes link all the files."""
@@ -54,50 +49,54 @@ class Files:
 
     def read(self) -> AlignedOutputs:
         """Reads each file through once."""
-        classifiers, samples = [], Samples()
-        with progress("Reading files", len(self.sources)) as advance:
-            for k, source in enumerate(self.sources):
-                store = self.scratch / f"{k}.float32"
-                classifier, ids = read_classifier(
-                    source, self.columns[k], self.are_logits[k], self.empty_uncovered, store
-                )
-                classifiers.append(classifier)
-                samples.add(source, ids, classifier.rows)
+        stores, samples = [self.scratch / str(k) for k in range(len(self.outputs))], Samples()
+        with progress("Reading files", len(stores)) as advance:
+            for given, store in zip(self.outputs, stores, strict=True):
+                samples.add(given.source, *store_logits(given, store))
                 advance()
-        return AlignedOutputs(
-            self.coverage, classifiers, samples, samples.rows(), self.empty_uncovered
-        )
+        masked = self.outputs[0].empty_uncovered
+        return AlignedOutputs(self.coverage, stores, samples, samples.rows(), masked)
 
     def read_labelled(self) -> Labelled:
         """The labels, and the outputs for the samples that have one."""
         assert self.labels is not None
-        return self.read().labelled(self.labels)
+        return self.read().labelled(self.labels, self.distinct)
 
 
 @contextlib.contextmanager
 def open_files(
-    files: Sequence[Path],
-    logits: Sequence[Path],
-    ids: Sequence[str] = (),
-    labels: Path | None = None,
+    files: list[Path] | None,
+    logits: list[Path] | None = None,
+    ids: list[str] | None = None,
+    distinct: list[str] | None = None,
     empty_uncovered: bool = False,
+    labels: Path | None = None,
+    output: Path | None = None,
 ) -> Iterator[Files]:
     """`files`, and then any of `logits` that are not among them, with a scratch folder."""
+    files, logits, distinct = files or [], logits or [], list(map(tidy, distinct or []))
     paths = [*files, *(path for path in logits if not any(map(path.samefile, files)))]
     if not paths:
         raise InputError("Name the files of outputs, one for each classifier.")
+    if output and output.exists():
+        if not output.is_file():
+            raise InputError(f"The output {output} exists, but is not a regular file.")
+        if any(output.samefile(path) for path in [*paths, labels] if path):
+            raise InputError(f"The output {output} is also an input. Choose another name.")
     with tempfile.TemporaryDirectory(prefix="ctmc-jax-") as folder:
-        scratch, id_names = Path(folder), tuple(map(tidy, ids))
+        scratch, id_names, names = Path(folder), tuple(map(tidy, ids or [])), list(map(str, paths))
         sources = [_open(path, scratch, id_names) for path in paths]
         truth = _open(labels, scratch, id_names, LABEL_NAMES) if labels else None
         _check_id_names(id_names, [*sources, truth] if truth else sources)
-        are_logits = [s.holds_logits(flagged=any(map(s.path.samefile, logits))) for s in sources]
-        columns = join_whole_floats(paths, [read_classes(source) for source in sources])
-        domains = [sorted(own, key=class_order) for own in columns]
-        check_spellings(paths, domains)
-        classes = sorted(set(itertools.chain.from_iterable(domains)), key=class_order)
-        coverage = Coverage(domains, classes)
-        yield Files(sources, columns, are_logits, coverage, scratch, truth, empty_uncovered)
+        columns = merge_spellings(names, list(map(read_classes, sources)), distinct)
+        check_spellings(names, columns, distinct)
+        outputs = [
+            OutputFile(s, own, s.holds_logits(any(map(s.path.samefile, logits))), empty_uncovered)
+            for s, own in zip(sources, columns, strict=True)
+        ]
+        classes = sorted(set(itertools.chain(*columns)), key=class_order)
+        coverage = Coverage([sorted(own, key=class_order) for own in columns], classes)
+        yield Files(outputs, names, coverage, scratch, truth, distinct)
 
 
 def _open(

@@ -29,14 +29,8 @@ class Record(NamedTuple):
         return any(map(str.strip, self.cells))
 
 
-class Header(NamedTuple):
-    separator: str
-    line: int
-    names: list[str]
-
-
-def find_header(path: Path, keys: tuple[str, ...]) -> Header:
-    """Finds the separator, and the header: the first row with one of `keys`, in any letter case.
+def find_header(path: Path, keys: tuple[str, ...]) -> tuple[str, int, list[str]]:
+    """The separator, and the line and names of the first row with one of `keys`, in any case.
 
     If no row has one, the header is the first row with several filled cells, which skips any title.
     """
@@ -62,7 +56,7 @@ def find_header(path: Path, keys: tuple[str, ...]) -> Header:
     _, separator, header, has_rows = max(candidates, key=lambda candidate: candidate[0])
     if not has_rows:
         raise InputError(f"{path} has no rows below its header, line {header.line}.")
-    return Header(separator, header.line, _names(header))
+    return separator, header.line, _names(header)
 
 
 def records(path: Path, separator: str) -> Iterator[Record]:

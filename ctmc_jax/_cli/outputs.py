@@ -1,8 +1,8 @@
 """The outputs of all the files, lined up, as arguments for the library."""
 
-import collections
 import dataclasses
 from collections.abc import Iterator
+from pathlib import Path
 from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
@@ -11,11 +11,11 @@ import pyarrow.compute as pc
 from jaxtyping import Bool, Float, Int
 
 from ctmc_jax import Coverage
-from ctmc_jax._cli.classifier import Classifier
+from ctmc_jax._cli.classifier import read_logits
 from ctmc_jax._cli.messages import InputError, listed, quoted, warn
 from ctmc_jax._cli.samples import RowIndices, Samples
-from ctmc_jax._cli.source import Source
-from ctmc_jax._ensemble.names import without_point
+from ctmc_jax._cli.source import MISSING, Source
+from ctmc_jax._cli.spellings import check_spellings, merge_spellings
 
 _CHUNK_CELLS = 1 << 21
 _MAX_LABELLED_CELLS = 500_000_000
@@ -31,7 +31,7 @@ class Labelled(NamedTuple):
     """The samples that have a label."""
 
     ids: pa.Array
-    labels: Int[np.ndarray, " n"]  # indices of the classes
+    labels: np.ndarray  # names, spelled as the classes are
     batch: Batch
 
 
@@ -40,7 +40,7 @@ class AlignedOutputs:
     """The outputs of every classifier, aligned by sample."""
 
     coverage: Coverage
-    classifiers: list[Classifier]
+    stores: list[Path]
     samples: Samples
     rows: list[RowIndices]
     empty_uncovered: bool
@@ -53,23 +53,16 @@ class AlignedOutputs:
             padded = np.minimum(np.arange(start, start + size), count - 1)
             yield self.samples.ids(start, min(start + size, count)), self._take(padded)
 
-    def labelled(self, source: Source) -> Labelled:
-        """Matches a file of labels to the samples."""
+    def labelled(self, source: Source, distinct: list[str]) -> Labelled:
+        """Matches a file of labels to the samples, and its names to the classes."""
         ids, labels = source.labels()
-        rows = self.samples.match(source, ids, len(labels))
-        empty = np.flatnonzero(pc.equal(labels, "").to_numpy(zero_copy_only=False))
+        rows, classes = self.samples.match(source, ids, len(labels)), self.coverage.classes
+        missing = pa.array(MISSING.difference(classes, distinct), labels.type)
+        empty = np.flatnonzero(pc.is_in(labels, missing))
         rows = np.where(np.isin(rows, empty), -1, rows)
-        if (rows < 0).all():
-            raise InputError(f"{source.path} labels none of the samples.")
-        samples, classes = np.flatnonzero(rows >= 0), list(map(str, self.coverage.classes))
-        used = labels.take(rows[samples])
-        indices = _class_indices(used, classes)
-        if len(unknown := np.flatnonzero(indices < 0)):
-            raise InputError(
-                f"{source.place(int(rows[samples[unknown[0]]]))}: the label "
-                f"{quoted(used[unknown[0]].as_py())} is not one of the files' classes, "
-                f"{listed(classes)}. A label is a class's name, spelled the same."
-            )
+        if not len(samples := np.flatnonzero(rows >= 0)):
+            [example] = self.samples.ids(0, 1).to_pylist()
+            raise InputError(f"{source.path} labels none of the ids, such as {quoted(example)}.")
         if len(samples) > (limit := _MAX_LABELLED_CELLS // self._columns()):
             raise InputError(
                 f"{source.path} labels {len(samples):,} samples, but the limit for files this "
@@ -83,9 +76,8 @@ class AlignedOutputs:
             )
         if unused := len(labels) - len(empty) - len(samples):
             warn(f"{source.path}: {unused:,} labels have no outputs, and are left out.")
-        # Where the classes are numbers, only the indices that `encode` makes are read as such.
-        indices = self.coverage.encode(self.coverage.decode(indices))
-        return Labelled(self.samples.ids(0, len(rows)).take(samples), indices, self._take(samples))
+        names = _as_classes(source, labels.take(rows[samples]), list(map(str, classes)), distinct)
+        return Labelled(self.samples.ids(0, len(rows)).take(samples), names, self._take(samples))
 
     def _columns(self) -> int:
         return sum(map(len, self.coverage.domains))
@@ -93,7 +85,7 @@ class AlignedOutputs:
     def _take(self, samples: Int[np.ndarray, " n"]) -> Batch:
         rows = [own[samples] for own in self.rows]
         batch = Batch(
-            logits=[c.take(own) for c, own in zip(self.classifiers, rows, strict=True)],
+            logits=list(map(read_logits, self.stores, map(len, self.coverage.domains), rows)),
             weights=(np.stack(rows, axis=1) >= 0).astype(np.float32),
         )
         if self.empty_uncovered:
@@ -101,13 +93,20 @@ class AlignedOutputs:
         return batch
 
 
-def _class_indices(labels: pa.Array, classes: list[str]) -> Int[np.ndarray, " n"]:
-    """Each label's class index, or −1. A label such as `3.0` also matches the one class `3`."""
-    numbers = [without_point(name) for name in classes]
-    counts = collections.Counter(numbers)
-    index = {number: k for k, number in enumerate(numbers) if counts[number] == 1}
-    index |= {name: k for k, name in enumerate(classes)}
-    distinct = labels.dictionary_encode()
-    names = distinct.dictionary.to_pylist()
-    found = [index.get(name, index.get(without_point(name), -1)) for name in names]
-    return np.array(found, np.int32)[distinct.indices.to_numpy()]
+def _as_classes(
+    source: Source, labels: pa.Array, classes: list[str], distinct: list[str]
+) -> np.ndarray:
+    """The labels, spelled as the classes are. Those that no classifier knows stay as they are."""
+    files, encoded = ["the outputs", str(source.path)], labels.dictionary_encode()
+    spelled, names = merge_spellings(files, [classes, encoded.dictionary.to_pylist()], distinct)
+    known = dict(zip(spelled, classes, strict=True))
+    unknown = [name for name in names if name not in known]
+    check_spellings(files, [classes, unknown], distinct)
+    if len(unknown) == len(names):
+        raise InputError(
+            f"{source.path}: none of the labels, {listed(names)}, is among the classes, "
+            f"{listed(classes)}. A label is a class's name, not its index."
+        )
+    if unknown:
+        warn(f"{source.path}: no classifier knows {listed(unknown)}, so no rule gets them right.")
+    return np.array([known.get(name, name) for name in names], object)[encoded.indices]

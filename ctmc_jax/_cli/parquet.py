@@ -16,13 +16,6 @@ SUFFIXES = (".parquet", ".pq")
 
 _BLOCK_CELLS = 1 << 20
 _BUFFER_BYTES = 1 << 16  # for each column; without a buffer, Arrow reads a whole row group
-_IS_NUMBER = (
-    pa.types.is_floating,
-    pa.types.is_integer,
-    pa.types.is_decimal,
-    pa.types.is_boolean,
-    pa.types.is_null,
-)
 _IS_BYTES = (pa.types.is_binary, pa.types.is_large_binary, pa.types.is_binary_view)
 
 
@@ -35,17 +28,10 @@ class ParquetFile(TableFile):
             indices = (schema.pandas_metadata or {}).get("index_columns", [])
         if not rows:
             raise InputError(f"{path} has no rows.")
-        self._ranges = {
-            str(index["name"]): range(index["start"], index["stop"], index["step"])
-            for index in indices
-            if isinstance(index, dict) and index["name"] is not None
-        }
+        named = [index for index in indices if isinstance(index, dict) and index["name"]]
+        ranges = {str(x["name"]): range(x["start"], x["stop"], x["step"]) for x in named}
         # A range goes stale when another program filters the table, and pandas then ignores it too.
-        self._ranges = {
-            name: values
-            for name, values in self._ranges.items()
-            if len(values) == rows and name not in schema.names
-        }
+        self._ranges = {k: v for k, v in ranges.items() if len(v) == rows and k not in schema.names}
         super().__init__(path, [*map(tidy, [*schema.names, *self._ranges])], str(path), id_names)
 
     def place(self, row: int) -> str:
@@ -61,14 +47,14 @@ class ParquetFile(TableFile):
                 start = stop
 
     def _values(self, start: int, block: list[pa.Array]) -> np.ndarray:
-        for i in self._columns:
-            if not any(test(block[i].type) for test in _IS_NUMBER):
-                raise InputError(
-                    f"{self.path}: column {quoted(self._names[i])} holds {block[i].type}, not "
-                    f"numbers. {self._not_a_class(self._names[i])}"
-                )
-        cells = pa.concat_arrays([block[i].cast(pa.float64(), safe=False) for i in self._columns])
-        return cells.to_numpy(zero_copy_only=False).reshape(len(self._columns), -1).T
+        values = np.empty((len(self._columns), len(block[0])))
+        for k, i in enumerate(self._columns):
+            try:
+                values[k] = block[i].cast(pa.float64(), safe=False)
+            except pa.ArrowException as error:
+                name = quoted(self._names[i])
+                raise InputError(f"{self.path}: column {name} must hold numbers: {error}") from None
+        return values.T
 
 
 def _decoded(column: pa.Array) -> pa.Array:

@@ -79,13 +79,16 @@ class ResultTable:
         return pyarrow.csv.CSVWriter(file, schema, write_options=options)
 
     def _rows(self, ids: pa.Array, result: Combination) -> pa.Table:
-        probs, invalid = np.asarray(result.probs), np.asarray(result.prediction) < 0
+        # Cut on the host, where another length is no new compilation.
+        parts = result.probs, result.prediction, result.status
+        probs, prediction, status = (np.asarray(part)[: len(ids)] for part in parts)
+        invalid = prediction < 0
 
         def names(indices: np.ndarray) -> pa.Array:
             return self._classes.take(pa.array(indices, mask=invalid))
 
-        statuses = pa.array([status.name for status in Status]).take(np.asarray(result.status))
-        columns = [self._text(ids.to_pylist()), names(np.asarray(result.prediction)), statuses]
+        statuses = pa.array([each.name for each in Status]).take(status)
+        columns = [self._text(ids.to_pylist()), names(prediction), statuses]
         if self._top:
             for indices in np.argsort(-probs, axis=1, kind="stable").T[: self._top]:
                 chosen = probs[np.arange(len(probs)), indices]

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from jaxtyping import Int
 
-from ctmc_jax._cli.messages import InputError, quoted, warn
+from ctmc_jax._cli.messages import InputError, quoted, say, warn
 from ctmc_jax._cli.source import Source
 
 RowIndices = Int[np.ndarray, " samples"]  # each sample's row in one file, or −1
@@ -50,15 +50,9 @@ class Samples:
         """Each sample's row in a file of labels, which adds no samples of its own."""
         if ids is None or not self._named:
             if ids is not None:
-                warn(f"The outputs have no ids, so {source.path} is matched to them by position.")
+                say(f"The outputs have no ids, so {source.path} is matched to them by position.")
             return self._in_order(source, count)
-        rows = self._invert(self._number(source, ids)[0])
-        if (rows < 0).all():
-            raise InputError(
-                f"{source.path} shares no id with the outputs: it has {quoted(ids[0].as_py())}, "
-                f"and they have {quoted(self._ids[0].as_py())}. Ids are compared as text."
-            )
-        return rows
+        return self._invert(self._number(source, ids)[0])
 
     def _number(self, source: Source, ids: pa.Array) -> tuple[np.ndarray, pa.Array]:
         """The sample of each id, and all the ids with the new ones last."""
@@ -72,6 +66,8 @@ class Samples:
                 f"{source.place(second)}: duplicate id {quoted(ids[first].as_py())}, first seen at "
                 f"{source.place(first)}. A file has one row for each sample."
             )
+        lacking = np.bincount(samples, minlength=len(self._ids))[: len(self._ids)] == 0
+        _check_respelled(source, encoded.dictionary[len(self._ids) :], self._ids.filter(lacking))
         return samples, encoded.dictionary
 
     def _invert(self, samples: np.ndarray) -> RowIndices:
@@ -88,6 +84,13 @@ class Samples:
                     "ids, rows are matched by position. Give every file an id column, or the "
                     "same rows."
                 )
+            if source is not other and source.has_gap and other.has_gap:
+                raise InputError(
+                    f"{source.path} and {other.path} have empty rows, which may be samples. Remove "
+                    "them, or give every file an id column."
+                )
+        if source.has_gap:
+            say(f"{source.path}: its empty rows are not counted as samples.")
         first = next(iter(self._named), None)
         for other, samples in self._named.items():
             if first and len(strays := np.flatnonzero(samples != rows)):
@@ -97,7 +100,7 @@ class Samples:
                     "every file an id column."
                 )
         if first:
-            warn(f"{source.path} has no ids, so its rows are taken in the order of {first.path}.")
+            say(f"{source.path} has no ids, so its rows are taken in the order of {first.path}.")
         return rows
 
     def _report_lacking(self, source: Source, lacking: np.ndarray, shares_any: np.bool_) -> None:
@@ -112,3 +115,16 @@ class Samples:
             f"{source.path} lacks {len(lacking):,} of {len(self):,} ids, first {example}, and is "
             "switched off for those samples."
         )
+
+
+def _check_respelled(source: Source, new: pa.Array, lacking: pa.Array) -> None:
+    """Raises if a file's own ids are mostly the ones that it lacks, such as `7` for `007`."""
+    if fewest := min(len(new), len(lacking)):
+        keys = (pc.replace_substring_regex(x, r"^0+|\.0*$", "") for x in (new, lacking))
+        found = pc.index_in(*map(pc.utf8_lower, keys))
+        if 2 * len(matches := found.drop_null()) > fewest:
+            own, other = new.filter(found.is_valid())[0], lacking.take(matches)[0]
+            raise InputError(
+                f"{source.path} has ids such as {quoted(own.as_py())} where the other files have "
+                f"{quoted(other.as_py())}. Ids are compared as text, so spell them the same."
+            )

@@ -1,12 +1,13 @@
 """The interface that the reader of each file format implements."""
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.csv
 from jaxtyping import Float
 
 from ctmc_jax._cli.messages import InputError, quoted
@@ -14,6 +15,7 @@ from ctmc_jax._cli.messages import InputError, quoted
 LABEL_NAMES = ("label", "labels")
 MAX_CLASSES = 100_000
 MAX_ROWS = 50_000_000
+MISSING = frozenset([*pyarrow.csv.ConvertOptions().null_values, "<NA>"])  # NA, #N/A, NULL, ...
 
 
 class Block(NamedTuple):
@@ -28,12 +30,14 @@ class Source(Protocol):
 
     path: Path
     id_name: str | None  # the column or array of ids
+    has_gap: bool = False  # whether an empty row was skipped between rows without ids
 
     def classes(self) -> list[str]:
         """The name of each column of outputs."""
 
     def holds_logits(self, flagged: bool) -> bool:
         """Whether the outputs are logits, given whether `--logits` named the file."""
+        return flagged
 
     def outputs(self) -> Iterator[Block]:
         """The outputs, a few megabytes at a time."""
@@ -43,6 +47,15 @@ class Source(Protocol):
 
     def place(self, row: int) -> str:
         """The file and where in it that row is. It may be slow, so is only for messages."""
+
+
+class OutputFile(NamedTuple):
+    """A classifier's file, and what its numbers mean."""
+
+    source: Source
+    classes: list[str]  # in the file's own order
+    are_logits: bool
+    empty_uncovered: bool  # whether an empty cell is a class that its row does not cover
 
 
 def find_id(place: str, names: Sequence[str], id_names: Sequence[str]) -> int | None:
@@ -57,6 +70,11 @@ def find_id(place: str, names: Sequence[str], id_names: Sequence[str]) -> int | 
                     f"{quoted(names[first])} and {quoted(names[second])}. Keep one."
                 )
     return None
+
+
+def may_be_ids(cells: Collection[object]) -> bool:
+    """Whether nearly every row has a value of its own."""
+    return len(set(map(str, cells)) - {"None"}) >= 0.9 * len(cells)
 
 
 def tidy(text: str) -> str:

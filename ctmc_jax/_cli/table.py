@@ -2,48 +2,59 @@
 
 import abc
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, warn
-from ctmc_jax._cli.source import LABEL_NAMES, Block, find_id, texts
+from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, say
+from ctmc_jax._cli.source import LABEL_NAMES, MISSING, Block, Source, find_id, may_be_ids, texts
 
 _UNNAMED = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")  # pandas' names for no name
+# Also what was meant as a number, such as 70%, (1.5) or #DIV/0!, so that its class is not lost.
+_NUMBER = re.compile(r"\W*(\d[\d.,'\s]*(e\W?\d+)?|inf|infinity)\W*|#\S*[!?]", re.IGNORECASE)
+_WORDS = re.compile(r"(?s).*\w.*")
 
 
-class TableFile(abc.ABC):
+class TableFile(Source):
     """A table with a row for each sample, under a header of `names`."""
 
     def __init__(
         self, path: Path, names: list[str], header_place: str, id_names: tuple[str, ...]
     ) -> None:
         self.path, self._names, self._header_place = path, names, header_place
-        self._id = find_id(header_place, names, id_names)
+        self._id, self._id_names = find_id(header_place, names, id_names), id_names
         self.id_name = None if self._id is None else names[self._id]
         others = [i for i in range(len(names)) if i != self._id]
-        self._unnamed = [i for i in others if _UNNAMED.fullmatch(names[i])]
-        self._columns = sorted(set(others) - set(self._unnamed))
+        self._columns = [i for i in others if not _UNNAMED.fullmatch(names[i])]
+        # Beside the ids, an unnamed first column is the index that pandas and R save.
+        unnamed = sorted(set(others) - set(self._columns))
+        self._unnamed = [i for i in unnamed if self._id is None or not (i == 0 or names[i])]
 
     def classes(self) -> list[str]:
+        if len(self._columns) > 1 and (remarks := self._remarks()):
+            self._columns = [i for i in self._columns if i not in remarks]
+            names = listed([self._names[i] for i in remarks])
+            say(f"{self.path}: left out the columns of text, {names}.")
         if len(self._columns) == 1:
-            raise self._one_class("Give each class a column. ")
+            raise InputError(
+                f"{self._header_place}: the only class is {quoted(self._names[self._columns[0]])}. "
+                "Give each class a column, between commas, semicolons, tabs or bars. A binary "
+                "classifier needs two: for a score z, the logits 0 and z."
+            )
         return [self._names[i] for i in self._columns]
-
-    def holds_logits(self, flagged: bool) -> bool:
-        return flagged
 
     def outputs(self) -> Iterator[Block]:
         for start, block in self._blocks():
             self._check_unnamed(start, block)
             ids = self._ids(start, block)
-            if start == 0 and ids is not None and _are_fractions(ids):
-                warn(
-                    f"{self._header_place}: the column {self.id_name} is read as ids, but holds "
-                    "fractions. If it is a class, rename it."
+            by_default = self.id_name not in self._id_names
+            if start == 0 and ids is not None and by_default and _are_fractions(ids):
+                raise InputError(
+                    f"{self._header_place}: the column {self.id_name} holds fractions. If it is a "
+                    f"class, name the ids with --id. If it is the ids, pass --id {self.id_name}."
                 )
             yield Block(ids, self._values(start, block))
 
@@ -55,22 +66,12 @@ class TableFile(abc.ABC):
                 f"{self._header_place}: one column must be named label, but the header has "
                 f"{listed(self._names)}.{hint}"
             )
-        if self._id is None and (others := [i for i in self._columns if i not in columns]):
-            raise InputError(
-                f"{self._header_place}: there is no id column. {id_hint(self._names[others[0]])} "
-                "If not, keep only the labels."
-            )
         ids, labels = [], []
         for start, block in self._blocks():
-            if self._id is None:  # an unnamed column might be the ids
-                self._check_unnamed(start, block)
+            self._check_not_ids(start, block, (i for i in range(len(block)) if i not in columns))
             ids.append(self._ids(start, block))
             labels.append(_as_text(block[columns[0]]))
         return None if self._id is None else pa.concat_arrays(ids), pa.concat_arrays(labels)
-
-    @abc.abstractmethod
-    def place(self, row: int) -> str:
-        """The file and where in it that row is."""
 
     @abc.abstractmethod
     def _blocks(self) -> Iterator[tuple[int, list[pa.Array]]]:
@@ -83,42 +84,54 @@ class TableFile(abc.ABC):
     def _ids(self, start: int, block: list[pa.Array]) -> pa.Array | None:
         return None if self._id is None else _as_text(block[self._id])
 
+    def _remarks(self) -> list[int]:
+        """The columns that hold words, and nothing like a number."""
+        undecided, wordy = self._columns, set()
+        for start, block in self._blocks():
+            if not (undecided := [i for i in undecided if not _has(_NUMBER, block[i])]):
+                break
+            wordy |= {i for i in undecided if _has(_WORDS, block[i])}
+            self._check_not_ids(start, block, wordy)
+        return [i for i in undecided if i in wordy]
+
+    def _check_not_ids(self, start: int, block: list[pa.Array], unread: Iterable[int]) -> None:
+        """Leaving out the ids would match the rows by position."""
+        for i in sorted(unread) if start == 0 and self._id is None else []:
+            if may_be_ids(block[i]):
+                hint = id_hint(self._names[i])
+                raise InputError(f"{self._header_place}: no id column. {hint} If not, remove it.")
+
     def _check_unnamed(self, start: int, block: list[pa.Array]) -> None:
         for i in self._unnamed:
             if (row := pc.index(block[i].is_valid(), True).as_py()) >= 0:
                 raise InputError(
                     f"{self.place(start + row)}: column {i + 1} holds "
                     f"{quoted(str(block[i][row].as_py()))}, but is unnamed in the header. "
-                    f"{id_hint(self._names[i])} If it is only an index, leave it out (in pandas, "
-                    "index=False)."
+                    f"{id_hint(self._names[i])} If not, name it or remove it."
                 )
-
-    def _one_class(self, advice: str) -> InputError:
-        return InputError(
-            f"{self._header_place}: the only class is {quoted(self._names[self._columns[0]])}. "
-            f"{advice}A binary classifier needs both its columns: for a score z, the logits 0 "
-            "and z."
-        )
-
-    def _not_a_class(self, name: str) -> str:
-        hint = f" {id_hint(name)}" if self._id is None else ""
-        return f"Every column but the id must be a class.{hint}"
 
 
 def _as_text(column: pa.Array) -> pa.Array:
     return texts("" if cell is None else str(cell) for cell in column.to_pylist())
 
 
+def _has(pattern: re.Pattern[str], column: pa.Array) -> bool:
+    cells = map(str, (column.cast("int8") if column.type == "bool" else column).drop_null())
+    return any(pattern.fullmatch(cell) for cell in cells if cell not in MISSING)
+
+
 def _are_fractions(cells: pa.Array) -> bool:
     numbers = parse_numbers(cells)
-    return numbers is not None and bool((np.abs(numbers - numbers.round()) > 0).any())
+    return numbers is not None and bool((abs(numbers - numbers.round()) > 0).any())
 
 
 def parse_numbers(cells: pa.Array) -> np.ndarray | None:
-    """The cells as numbers, with NaN for null, if all have decimal points or all have commas."""
+    """The cells as numbers, with NaN for the missing, if all have the same decimal mark."""
     try:
         return cells.cast(pa.float64()).to_numpy(zero_copy_only=False)
     except pa.ArrowInvalid:
+        if (missing := pc.is_in(cells, texts(MISSING).cast(cells.type))).true_count:
+            return parse_numbers(pc.if_else(missing, None, cells))
         commas, points = (pc.match_substring(cells, mark).true_count for mark in ",.")
         if points or not commas:
             return None

@@ -84,6 +84,57 @@ def test_a_table_and_an_archive_give_the_answer_of_the_paper():
     np.testing.assert_allclose(numbers(rows), np.tile(PAPER, (ROWS, 1)), rtol=1e-5)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "a.csv b.csv --logits b.csv --weights 3,1",
+        "--logits b.csv a.csv b.csv --weights 3,1",
+        "--weights 0.75,0.25 a.csv --logits b.csv",
+        "--logits=./b.csv a.csv --weights 1,3",
+    ],
+)
+def test_weights_follow_the_order_in_which_the_files_are_named(arguments):
+    write_paper()
+    write("b.csv", ["id", *CLASSES[1:]], [[i, *np.log([0.2, 0.4, 0.4])] for i in range(ROWS)])
+    assert run(f"combine {arguments} --rule mean -o out.csv") is None
+    expected = np.average([[0.7, 0.1, 0.2, 0], [0, 0.2, 0.4, 0.4]], axis=0, weights=[3, 1])
+    np.testing.assert_allclose(numbers(load()), np.tile(expected, (ROWS, 1)), rtol=1e-5)
+
+
+def test_headers_in_another_case_remarks_and_r_s_missing_values_give_the_answer_of_the_paper():
+    rows = [[i + 1, i, 0.7, 0.1, 0.2, "NA" if i else "checked"] for i in range(ROWS)]
+    write("a.csv", ["", "id", "CAT", "DOG", "FOX", "remarks"], rows)
+    write("b.csv", ["id", *CLASSES[1:]], [[i, 0.2, 0.4, 0.4 if i else "NA"] for i in range(ROWS)])
+    assert run("combine a.csv b.csv -o out.csv") is None
+    bad, *good = load()
+    assert list(bad)[3:] == ["CAT", "DOG", "FOX", "owl"] and bad["status"] == "INVALID_INPUT"
+    np.testing.assert_allclose(numbers(good, list(bad)[3:]), np.tile(PAPER, (ROWS - 1, 1)), 1e-5)
+
+
+def test_lookalikes_stop_the_command_until_they_are_called_distinct():
+    write("a.csv", ["cat", "red.fox"], [[0.9, 0.1]])
+    write("b.csv", ["red fox", "owl"], [[0.5, 0.5]])
+    assert "--distinct 'red fox'" in run("combine a.csv b.csv --rule mean")
+    assert run("combine a.csv b.csv --rule mean --distinct 'red fox' -o out.csv") is None
+    assert list(load()[0])[3:] == ["cat", "owl", "red fox", "red.fox"]
+
+
+@pytest.mark.parametrize("mask", [-1e4, -1e8, -1e9, -1e17, -1e30, float(np.finfo("f4").min)])
+def test_a_finite_mask_rules_its_class_out(mask):
+    write("a.csv", [0, 1], [[0, 0]])
+    write("b.csv", [1, 2], [[mask, 0]])
+    assert run("combine --logits a.csv --logits b.csv -o out.csv") is None
+    assert load()[0]["status"] == "OK"
+    np.testing.assert_allclose(numbers(load(), "012"), [[0, 0, 1]], atol=1e-6)
+
+
+def test_logits_far_from_zero_keep_their_differences():
+    write("a.csv", CLASSES[:3], [np.log([0.7, 0.1, 0.2]) - 1e8] * ROWS)
+    write("b.csv", CLASSES[1:], [np.log([0.2, 0.4, 0.4]) + 1e7] * ROWS)
+    assert run("combine --logits a.csv --logits b.csv -o out.csv") is None
+    np.testing.assert_allclose(numbers(load()), np.tile(PAPER, (ROWS, 1)), rtol=1e-5)
+
+
 def test_shuffled_rows_stream_in_chunks_of_one_shape(monkeypatch):
     rng = np.random.default_rng(0)
     truth = rng.dirichlet(np.ones(4), 2 * ROWS + 7)
@@ -168,6 +219,11 @@ def test_class_names_are_escaped_too_and_another_rule_needs_no_overlap():
         ("combine a.csv none.csv", "none.csv"),
         ("combine a.csv --logits none.csv", "none.csv"),
         ("combine a.csv b.csv --rule best", "Unknown rule 'best'"),
+        ("combine a.csv b.csv --weights 3", "--weights is '3'.*each of a.csv, b.csv"),
+        *[
+            (f"combine a.csv b.csv --weights={text}", "must be finite, not negative, and not all 0")
+            for text in ("3,-1", "0,0", "1,nan", "inf,1", "3;1", "")
+        ],
         ("combine a.csv out.csv", "out.csv is also an input"),
         ("combine a.csv status.csv", "The class 'status' has the name of one of the output's"),
         ("combine a.csv b.csv --fitted a.csv", "a.csv is not a ctmc_jax.fit file"),
@@ -236,6 +292,22 @@ def test_compare_scores_a_fit_beside_the_plain_rule(capsys):
     assert f"{100 * np.mean(probs.argmax(1) != chosen.argmax(1)):.1f}" in fitted
     assert f"{-np.log(probs[chosen]).mean():.3f}" in fitted
     assert any(line[:1] == ["ctmc"] for line in lines)
+
+
+def test_compare_counts_a_label_that_no_classifier_knows_as_wrong(capsys):
+    write_paper()
+    write("y.csv", ["id", "label"], [[i, "cat" if i % 4 else "yak"] for i in range(ROWS)])
+    assert run("compare a.csv b.csv --labels y.csv --rule ctmc") is None
+    assert re.search(r"^\W*ctmc\W+25\.0\b", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_a_fit_is_refused_for_its_files_in_another_order():
+    write_validation()
+    assert run("fit --logits a.csv --logits b.csv --labels y.csv --rule mean -o fit.json") is None
+    Path("test").mkdir()
+    Path("a.csv").rename("test/b.csv"), Path("b.csv").rename("test/a.csv")
+    message = run("combine --logits test/b.csv --logits test/a.csv --fitted fit.json")
+    assert "fit.json was fitted for a.csv, b.csv. List them in that order" in message
 
 
 def test_without_pyarrow_the_command_loads_and_names_the_extra():

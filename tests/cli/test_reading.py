@@ -23,18 +23,20 @@ IDS, CLASSES = ["007", "7", "café"], ("cat", "dog", "red fox")
 PROBS = np.array([[0.7, 0.1, 0.2], [0.25, 0.5, 0.25], [0, 1, 0]])
 
 
-def read(*names, logits=(), ids=()):
+def read(*names, logits=(), ids=(), distinct=()):
     """The classes, the ids, each file's probabilities, and the weights."""
-    with open_files(list(map(Path, names)), list(map(Path, logits)), ids) as files:
+    with open_files(list(map(Path, names)), list(map(Path, logits)), ids, distinct) as files:
         [(ids, batch)] = files.read().chunks()
     probs = [softmax(np.where(own < np.inf, own, np.nan), axis=1) for own in batch["logits"]]
     return files.coverage.classes, ids.to_pylist(), probs, batch["weights"]
 
 
-def read_labels(name, labels, ids=()):
-    with open_files([Path(name)], [], ids, Path(labels)) as files:
-        _, targets, batch = files.read_labelled()
-    return targets.tolist(), softmax(batch["logits"][0], axis=1)
+def read_labels(name, labels, ids=(), distinct=()):
+    """The labels as indices, or as names where no class has them, and the probabilities."""
+    with open_files([Path(name)], [], ids, distinct, labels=Path(labels)) as files:
+        _, names, batch = files.read_labelled()
+    index = {name: i for i, name in enumerate(files.coverage.classes)}
+    return [index.get(name, name) for name in names], softmax(batch["logits"][0], axis=1)
 
 
 def refused(message):
@@ -62,6 +64,9 @@ FORMS = {
     "empty lines": lambda text: text.replace("\n", "\n\n  \n"),
     "empty rows": lambda text: text.replace("\n", "\n,,,\n,,\n"),
     "empty last column": lambda text: text.replace("\n", ",\n"),
+    "remarks": lambda text: text.replace("\n", ",fine\n").replace("fine", "remarks", 1),
+    "few remarks": lambda text: text.replace("\n", ",NA\n").replace("NA", "x", 1)[:-3] + "see 12",
+    "dates": lambda text: text.replace("\n", ",2024-01-15\n").replace("2024-01-15", "saved", 1),
     "capital id": lambda text: text.replace("id", "ID"),
     "numpy's header": lambda text: "# " + text,
     "decomposed accent": lambda text: text.replace("é", "e\u0301"),
@@ -107,7 +112,7 @@ def test_a_compressed_table_is_read(save):
     [
         ("", "a.csv is empty"),
         ("id,a,b", "a.csv has no rows below its header"),
-        ("Title\n\nid,a,b\n1,1,0\n\n2,1,n/a\n3,x,0\n", "a.csv, line 6, column 'b': 'n/a' is not a"),
+        ("Title\n\nid,a,b\n1,1,0\n\n2,1,no\n3,x,0\n", "a.csv, line 6, column 'b': 'no' is not a"),
         ('id,a,b\nx,"1\n",0\n2,70%,30%\n', "a.csv, line 4, column 'a': '70%' is not a number"),
         ("a;b\n0.5;0.5\n1,234;0\n", "a.csv, line 3, column 'a': '1,234' has another decimal mark"),
         ("id,a,b\nx,1,0\ny,1,0\n\nx,0,1\n", "a.csv, line 5: duplicate id 'x'…a.csv, line 2"),
@@ -122,8 +127,15 @@ def test_a_compressed_table_is_read(save):
         ("a,b\n70,30\n", "a.csv, line 2: the row sums to 100…percentages"),
         ("1.0,0.0\n0.0,1.0\n", "a.csv, line 1: '1.0', '0.0' look like outputs"),
         ("id,dog\n1,9.5\n", "a.csv, line 1: the only class is 'dog'…binary"),
-        ("# cat dog\n0.7 0.3\n", "the only class is 'cat dog'. Separate columns by"),
+        (
+            "# cat dog\n0.7 0.3\n",
+            "the only class is 'cat dog'. Give each class a column, between commas",
+        ),
         ('a,b,id\n1,0,x\n1,0,"y\n1,0,z\n', "a.csv, line 3: the id holds the rows below it"),
+        ("id,a,b,c\nx,1,0,0%\n", "a.csv, line 2, column 'c': '0%' is not a number"),
+        ("id,a,b,c\nx,1,0,#DIV/0!\n", "a.csv, line 2, column 'c': '#DIV/0!' is not a number"),
+        ("id,a,b,c\nx,1,0,-\n", "a.csv, line 2, column 'c': '-' is not a number"),
+        ("id,a,b,\nx,0.99,0,0.01\n", "a.csv, line 2: column 4 holds '0.01', but is unnamed"),
         ("a,b\n1,\n0,\n", "a.csv, line 2: column 'b' is empty or NaN"),
         (CLEAN.encode("cp1252"), "a.csv, line 4: this is not UTF-8"),
         (CLEAN.encode("utf-16"), "a.csv, line 1: this is not UTF-8"),
@@ -145,11 +157,7 @@ def test_a_faulty_table_is_refused_with_the_place(save, text, message):
     [
         ("a,b\n1,0\nnan,1\n0,1\n", False, "a.csv, line 3: column 'a' is empty or NaN. 1 of 3"),
         ("a,b\n1,0\n0,1\n1,1\n", False, "a.csv, line 4: the row sums to 2. 1 of 3"),
-        ("a,b\n1,0\n,\n0,1\n", False, "a.csv, line 4: the row of empty cells above was skipped"),
-        ("a,b\n0.5,0.5\n", True, "a.csv is read as logits, but every row looks like probabilities"),
-        ("a,b,fold\n0.3,2.5,1\n", True, "a.csv: column 'fold' is read as a class"),
-        ("a,b\n70,30\n", True, "a.csv is read as logits, but every row looks like percentages"),
-        ("en,id,ms\n0.1,5.3,1.1\n", True, "a.csv, line 1: the column id is read as ids"),
+        ("a,b,c\n0.3,2.5,1\n", True, "a.csv: column 'c' holds only whole numbers"),
     ],
 )
 def test_a_doubtful_table_is_read_with_a_warning(save, capsys, text, logits, message):
@@ -157,19 +165,68 @@ def test_a_doubtful_table_is_read_with_a_warning(save, capsys, text, logits, mes
     assert f"warning: {message}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,b\n0.5,0.5\n", "a.csv is read as logits, but every row is probabilities"),
+        ("a,b\n" + "1,0\n0,1\n" * 5, "a.csv is read as logits, but every row is probabilities"),
+        ("a,b\n70.5,29.5\n", "every row is probabilities or percentages"),
+        ("a,b,fold\n0.317,2.504,1\n", "a.csv: column 'fold' holds only whole numbers"),
+        ("a,b,label\n" + "0.3,2.5,1\n" * 10, "a.csv: column 'label' holds only whole numbers"),
+        ("en,id,ms\n0.1,5.3,1.1\n", "a.csv, line 1: the column id holds fractions…--id id"),
+        ("id,a,b\nx,1.5,2\ny,-3,0.5\nz,4,1\nSum,2.5,3.5\n", "line 5: remove this row of totals"),
+    ],
+)
+def test_what_is_not_logits_is_never_read_as_logits(save, text, message):
+    with refused(message):
+        read(logits=[save("a.csv", text)])
+
+
+@pytest.mark.parametrize(
+    "text", ["a,b\n0,1\n", "a,b,c\n" + "0,0.317,-1e9\n" * 10, "id,a,b\n1.1,2.5,0.5\n"]
+)
+def test_round_logits_masks_and_named_ids_are_read_in_silence(save, capsys, text):
+    read(logits=[save("a.csv", text)], ids=["id"] * text.startswith("id"))
+    assert "warning" not in capsys.readouterr().err
+
+
 def test_logits_keep_their_differences_and_probabilities_their_range(save):
-    save("a.csv", "a,b,c\n1000000.25,1000000.5,-inf\n")
+    save("a.csv", "a,b,c\n100000000.25,-1e300,-inf\n")
     save("b.csv", "a,b\n1,1e-60\n")
     with open_files([Path("b.csv")], [Path("a.csv")]) as files:
         [(_, batch)] = files.read().chunks()
-    np.testing.assert_allclose(batch["logits"][0], [[0, -60 * np.log(10)]], rtol=1e-7)
-    np.testing.assert_array_equal(batch["logits"][1], [[-0.25, 0, -np.inf]])
+    np.testing.assert_allclose(batch["logits"][0], [[0, -60 * np.log(10)]], rtol=1e-15)
+    assert batch["logits"][1].tolist() == [[100000000.25, -1e300, -np.inf]]
+
+
+@pytest.mark.parametrize("cell", ["NA", "N/A", "n/a", "#N/A", "NULL", "<NA>", "NaN"])
+def test_a_missing_value_is_an_empty_cell_but_may_be_an_id_or_a_class(save, capsys, cell):
+    save("a.csv", f"id;{cell};z\n{cell};0,25;0,75\nx;1;{cell}\n")
+    classes, ids, [probs], _ = read("a.csv")
+    assert (classes, ids) == ((cell, "z"), [cell, "x"])
+    np.testing.assert_allclose(probs, [[0.25, 0.75], [np.nan, np.nan]])
+    assert "line 3: column 'z' is empty or NaN" in capsys.readouterr().err
+    assert read_labels("a.csv", save("y.csv", f"id,label\n{cell},{cell}\n"))[0] == [0]
+
+
+def test_remarks_are_left_out_with_a_note_however_late_they_start(save, monkeypatch, capsys):
+    monkeypatch.setattr(delimited, "_BLOCK_CELLS", 24)
+    assert read(save("a.csv", "a,note,b\n" + "1,,0\n" * 30 + "1,blurred,0\n"))[0] == ("a", "b")
+    assert "a.csv: left out the columns of text, 'note'" in capsys.readouterr().err
+    with refused("a.csv, line 2, column 'c': 'failed' is not a number"):
+        read(save("a.csv", "a,c,b\n" + "1,failed,0\n" * 30 + "1,0,0\n"))
+
+
+@pytest.mark.parametrize("index", ['""', "Unnamed: 0"])
+def test_the_index_that_r_and_pandas_save_beside_the_ids_is_left_out(save, index):
+    save("a.csv", f'{index},"id","cat","dog"\n"1","x",0.25,0.75\n"2","y",1,0\n')
+    assert read("a.csv")[:2] == (("cat", "dog"), ["x", "y"])
 
 
 @pytest.mark.parametrize("write", [np.savez, np.savez_compressed])
 @pytest.mark.parametrize(("dtype", "order"), [("f8", "C"), ("f8", "F"), (">f4", "C")])
 def test_an_archive_reads_as_the_table_does(monkeypatch, write, dtype, order):
-    monkeypatch.setattr(archive, "_BLOCK_CELLS", 16)
+    monkeypatch.setattr(archive, "_BLOCK_BYTES", 128)
     ids = [f"{i:03}" for i in range(12)]
     write(
         "a.npz",
@@ -192,7 +249,7 @@ def test_an_archive_reads_as_the_table_does(monkeypatch, write, dtype, order):
         ({"classes": "cat", "probs": PROBS}, "a.npz: classes is <U3 of shape ()"),
         ({"classes": CLASSES, "probs": PROBS, "id": [1, 2]}, "a.npz has 2 ids, but 3 rows"),
         ({"classes": CLASSES, "probs": PROBS, "id": [1, 2, 1]}, "a.npz, index 2: duplicate id '1'"),
-        ({"classes": CLASSES, "probs": PROBS, "ids": IDS}, "a.npz has an array named 'ids'"),
+        ({"classes": CLASSES, "probs": PROBS, "ids": IDS}, "a.npz has no ids…--id ids"),
     ],
 )
 def test_a_faulty_archive_is_refused(arrays, message):
@@ -259,9 +316,14 @@ def test_a_file_without_ids_follows_the_order_of_those_with_them(save):
             [CLEAN, "id,cat,dog\n7,1,0\n007,1,0\ncafé,1,0\n", NO_IDS],
             "2.csv has no ids…1.csv, line 2",
         ),
-        ([CLEAN, "id,cat,dog\n7.0,1,0\n"], "0.csv shares no id with another file…'007'…'7.0'"),
-        ([CLEAN, CLEAN.replace("cat", "Cat")], "'cat' of 0.csv and class 'Cat' of 1.csv differ"),
-        ([CLEAN, CLEAN.replace("red fox", "red_fox")], "'red fox' of 0.csv…'red_fox' of 1.csv"),
+        ([CLEAN, "id,cat,dog\n8,1,0\n"], "0.csv shares no id with another file…'007'…'8'"),
+        ([CLEAN, CLEAN.replace("\n7,", "\n7.0,")], "1.csv has ids such as '7.0'…'7'"),
+        ([CLEAN, CLEAN.replace("café", "CAFÉ")], "1.csv has ids such as 'CAFÉ'…'café'"),
+        (["id,a,b\n09,1,0\n10,1,0\n", "id,a,b\n9,1,0\n10,1,0\n"], "ids such as '9'…'09'"),
+        (
+            ["a,b\n1,0\n,\n0,1\n1,0\n", "a,b\n1,0\n0,1\n,\n1,0\n"],
+            "have empty rows, which may be samples",
+        ),
     ],
 )
 def test_files_that_do_not_agree_are_refused(save, texts, message):
@@ -274,10 +336,9 @@ def test_a_file_with_both_spellings_shows_that_they_are_two_classes(save):
     assert classes == ("A", "a", "b")
 
 
-def test_numbers_as_class_names_stay_text_in_numeric_order(save, capsys):
-    classes, *_ = read(save("a.csv", "10,007,2\n1,0,0\n"), save("b.csv", "7,2\n1,0\n"))
-    assert classes == ("2", "007", "7", "10")
-    assert "'007' of a.csv and class '7' of b.csv are the same number" in capsys.readouterr().err
+def test_numbers_as_class_names_stay_text_in_numeric_order(save):
+    save("a.csv", "10,007,2\n1,0,0\n"), save("b.csv", "7,2\n1,0\n")
+    assert read("a.csv", "b.csv", distinct=["7"])[0] == ("2", "007", "7", "10")
 
 
 @pytest.mark.parametrize(
@@ -287,6 +348,7 @@ def test_numbers_as_class_names_stay_text_in_numeric_order(save, capsys):
         "Truth\n\nLabel;Note;ID\nred fox;;007\ncat;x;7\ndog;;café\n",
         "id,species\n007,red fox\n7,cat\ncafé,dog\n",
         "label\nred fox\ncat\ndog\n",
+        "label,note\nRed_Fox,\nCAT,unsure\nDog,\n",
     ],
 )
 def test_labels_are_matched_by_id_or_position(save, text):
@@ -304,13 +366,14 @@ def test_samples_without_a_label_are_left_out(save, capsys):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,label\n7,cat\n007,Cat\n", "y.csv, line 3: the label 'Cat' is not one of"),
-        ("label\n0\n1\n2\n", "y.csv, line 2: the label '0' is not one of"),
+        ("id,label\n7,cat\n007,Cat\n", "'cat' of the outputs and class 'Cat' of y.csv look alike"),
+        ("id,label\n7,cat\n007,red.fox\n", "'red fox' of the outputs…'red.fox' of y.csv"),
+        ("label\n0\n1\n2\n", "y.csv: none of the labels, '0'…not its index"),
         ("id,label\n7,cat\n7,dog\n", "y.csv, line 3: duplicate id '7'"),
-        ("id,label\n8,cat\n", "y.csv shares no id"),
+        ("id,label\n8,cat\n", "y.csv labels none of the ids, such as '007'"),
         ("cat\ncat\ndog\n", "y.csv has 2 rows, but a.csv has 3"),
         ("id,x,y\n7,cat,dog\n", "y.csv, line 1: one column must be named label"),
-        (",label\n7,cat\n007,cat\ncafé,dog\n", "y.csv, line 2: column 1 holds '7', but is unnamed"),
+        (",label\n7,cat\n007,cat\ncafé,dog\n", "y.csv, line 1: no id column…--id ''"),
         ("file,label\n7,cat\n007,cat\ncafé,dog\n", "y.csv, line 1…'file'…name it id"),
     ],
 )
@@ -319,8 +382,15 @@ def test_faulty_labels_are_refused(save, text, message):
         read_labels(save("a.csv", CLEAN), save("y.csv", text))
 
 
-def test_a_sample_with_an_empty_label_is_left_out(save, capsys):
-    labels = save("y.csv", "id,label\n007,dog\n7,\ncafé,cat\n")
+def test_a_label_that_no_classifier_knows_is_kept_and_named(save, capsys):
+    save("a.csv", CLEAN), save("y.csv", "label\ncat\nyak\nCat\n")
+    assert read_labels("a.csv", "y.csv", distinct=["Cat"])[0] == [0, "yak", "Cat"]
+    assert "y.csv: no classifier knows 'yak', 'Cat'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("cell", ["", "NA"])
+def test_a_sample_with_an_empty_label_is_left_out(save, capsys, cell):
+    labels = save("y.csv", f"id,label\n007,dog\n7,{cell}\ncafé,cat\n")
     targets, probs = read_labels(save("a.csv", CLEAN), labels)
     assert targets == [1, 0]
     np.testing.assert_allclose(probs, PROBS[[0, 2]], rtol=1e-6)
@@ -329,7 +399,34 @@ def test_a_sample_with_an_empty_label_is_left_out(save, capsys):
 
 @pytest.mark.parametrize(
     ("one", "other"),
+    [("DOG", "dog"), ("red fox", "Red_Fox"), ("RedFox", "red\xa0 fox"), ("Straße", "STRASSE")],
+)
+def test_names_that_differ_in_case_or_spacing_are_one_class_unless_distinct(save, one, other):
+    save("a.csv", f"id,CAT,{one}\n1,0.25,0.75\n"), save("b.csv", f"id,{other},owl\n1,0.9,0.1\n")
+    classes, _, probs, _ = read("a.csv", "b.csv")
+    assert classes == ("CAT", *sorted([one, "owl"]))
+    assert probs[1][0, classes.index(one) - 1] == pytest.approx(0.9)
+    assert set(read("a.csv", "b.csv", distinct=[other])[0]) == {"CAT", one, other, "owl"}
+
+
+def test_a_third_spelling_of_two_classes_is_refused(save):
+    with refused("'Cat' of a.csv and class 'CAT' of b.csv look alike"):
+        read(save("a.csv", "Cat,cat\n1,0\n"), save("b.csv", "CAT,dog\n1,0\n"))
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
     [
+        ("red.fox", "red fox"),
+        ("red-fox", "red fox"),
+        ("Cooper.s.hawk", "Cooper's hawk"),
+        ("X3", "3"),
+        ("X.1", "-1"),
+        ("X18.25", "18-25"),
+        ("C..", "C++"),
+        ("007", "7"),
+        ("+1", "1"),
+        ("class_01", "class_1"),
         ("cafe", "café"),
         ("Cafe", "café"),
         ("smørrebrød", "smorrebrod"),
@@ -340,39 +437,27 @@ def test_a_sample_with_an_empty_label_is_left_out(save, capsys):
         ("Cooper's hawk", "Cooper’s hawk"),
         ("x-ray", "x–ray"),
         ("dog", "ｄｏｇ"),
-        ("crÃ¨me", "crème"),
-        ("voilà", "voilÃ"),  # its last byte became a no-break space, and was trimmed
-        ("crème", "cr√®me"),
-        ("crème", "cr?me"),
-        ("crème", "cr\ufffdme"),
-        ("猫", "çŒ«"),
-        ("кот", "РєРѕС‚"),
-        ("dog", "ï»¿dog"),
     ],
 )
-def test_nearly_equal_names_stay_apart_with_one_warning_that_names_both(save, capsys, one, other):
+def test_lookalikes_are_refused_until_the_suggested_flag_tells_them_apart(save, one, other):
     save("a.csv", f"owl,{one}\n1,0\n"), save("b.csv", f"owl,{other}\n1,0\n")
-    assert set(read("a.csv", "b.csv")[0]) == {"owl", one, other}
-    [warning] = re.findall("warning: .*", capsys.readouterr().err)
-    assert f"{one!r} of a.csv" in warning and f"{other!r} of b.csv" in warning
+    with refused(f"{one!r} of a.csv and class {other!r} of b.csv look alike") as error:
+        read("a.csv", "b.csv")
+    distinct = shlex.split(str(error.value).split("--distinct")[1][:-1])
+    assert set(read("a.csv", "b.csv", distinct=distinct)[0]) == {"owl", one, other}
 
 
 @pytest.mark.parametrize(
     ("first", "second"),
-    [("猫", "犬"), ("кот", "кит"), ("C", "C++"), ("1", "-1"), ("3.5", "3"), ("pate,pâté", "pâté")],
+    [
+        *[("猫", "犬"), ("кот", "кит"), ("か", "が"), ("कम", "काम"), ("👍", "👎"), ("C#", "C++")],
+        *[("1", "-1"), ("3.5", "35"), ("0.05", "0.5"), ("1_10", "11_0"), ("pate,pâté", "pâté")],
+    ],
 )
-def test_names_that_plainly_differ_get_no_warning(save, capsys, first, second):
+def test_names_that_plainly_differ_are_two_classes(save, first, second):
     save("a.csv", f"owl,{first}\n1{',0' * len(first.split(','))}\n")
-    assert second in read("a.csv", save("b.csv", f"owl,{second}\n1,0\n"))[0]
-    assert "warning" not in capsys.readouterr().err
-
-
-def test_many_nearly_equal_names_are_counted(capsys):
-    for name, stem in (("a.npz", "cafe"), ("b.npz", "café")):
-        np.savez(name, classes=[f"{stem}{i}" for i in range(25)], probs=np.eye(25))
-    read("a.npz", "b.npz")
-    *named, counted = re.findall("warning: .*", capsys.readouterr().err)
-    assert len(named) == 10 and "15 more pairs" in counted
+    classes, *_ = read("a.csv", save("b.csv", f"owl,{second}\n1,0\n"))
+    assert set(classes) == {"owl", *first.split(","), second}
 
 
 @pytest.mark.parametrize("classes", ["0,3,10", "0.0,3.0,10.0"])
@@ -389,7 +474,7 @@ def test_a_whole_float_labels_the_class_of_that_number(save, classes, style):
 
 @pytest.mark.parametrize("label", ["3.5", "3.0000000000000000001", "03", "4.0"])
 def test_a_label_is_never_rounded_to_a_class(save, label):
-    with refused(f"the label '{label}' is not one of"):
+    with refused(f"'{label}'"):
         read_labels(save("a.csv", "3,5\n1,0\n"), save("y.csv", f"label\n{label}\n"))
 
 
@@ -445,10 +530,12 @@ def test_an_id_name_that_no_file_has_is_refused(save):
         read(logits=[save("a.csv", "ImageId,a,b\n1,0.5,2\n")], ids=["ImgId"])
 
 
-def test_an_archive_without_ids_names_the_arrays_that_may_be_them(capsys):
+def test_an_archive_may_hold_other_arrays_unless_they_may_be_its_ids():
+    np.savez("a.npz", classes=CLASSES, probs=PROBS, fold=[0, 0, 1], features=np.eye(3), step=7)
+    assert read("a.npz")[1] == ["0", "1", "2"]
     np.savez("a.npz", ImageId=IDS, classes=CLASSES, probs=PROBS)
-    read("a.npz")
-    assert re.search("warning: a.npz has no ids.*--id ImageId", capsys.readouterr().err)
+    with refused("a.npz has no ids…--id ImageId"):
+        read("a.npz")
 
 
 def save_parquet(name, columns, index=None):
@@ -466,7 +553,8 @@ def test_parquet_reads_as_the_table_does(monkeypatch, numbers, text):
     columns = {
         name: pa.array(own).cast(numbers) for name, own in zip(CLASSES, PROBS.T, strict=True)
     }
-    save_parquet("a.parquet", dict(reversed(columns.items()), ID=pa.array(IDS, text)))
+    columns |= {"ID": pa.array(IDS, text), "note": pa.array([None, "blurred", None], text)}
+    save_parquet("a.parquet", dict(reversed(columns.items())))
     classes, ids, [probs], _ = read("a.parquet")
     assert (classes, ids) == (CLASSES, IDS)
     np.testing.assert_allclose(probs, PROBS, rtol=1e-6)
@@ -490,7 +578,8 @@ def test_parquet_labels_may_be_whole_floats_or_missing(capsys):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"ImageId": ["x"], "a": [1], "b": [0]}, "column 'ImageId' holds string…--id ImageId"),
+        ({"ImageId": ["x"], "a": [1], "b": [0]}, "no id column…--id ImageId"),
+        ({"a": [1], "b": [0], "c": ["0%"]}, "a.parquet: column 'c' must hold numbers"),
         ({"id": ["x"], "probs": [[0.5, 0.5]]}, "the only class is 'probs'. Give each class a"),
         ({"a": [1], "b": [0], "__index_level_0__": [4]}, "'4', but is unnamed…--id __index_"),
         ({"id": ["x", None], "a": [1, 1], "b": [0, 0]}, "a.parquet, index 1: the id is empty"),
