@@ -33,7 +33,10 @@ def in_row_order(parts: dict[str, Any], leading: Collection[str]) -> dict[str, A
     if first is None:
         return parts
     ordered = {
-        name: _reordered(part, name, parts[first].index, first) for name, part in parts.items()
+        name: _reordered(
+            part, name, parts[first].index, first, name in leading and first in leading
+        )
+        for name, part in parts.items()
     }
     moved = [name for name in parts if ordered[name] is not parts[name]]
     if moved and (bare := [name for name in leading if not has_row_labels(parts[name])]):
@@ -44,15 +47,17 @@ def in_row_order(parts: dict[str, Any], leading: Collection[str]) -> dict[str, A
     return ordered
 
 
-def _reordered(given: Any, name: str, wanted: Any, first: str) -> Any:
+def _reordered(given: Any, name: str, wanted: Any, first: str, both_lead: bool) -> Any:
     index = row_labels(given)
     if index is None or index.equals(wanted):
         return given
     extra, missing = index[~index.isin(wanted)], wanted[~wanted.isin(index)]
     if is_default(index):
-        if len(extra) or len(missing):
+        # Labels from train_test_split share some numbers with the default ones by chance. Two
+        # outputs that share some are more likely two slices of one frame.
+        if len(extra) == len(index) or (not both_lead and (len(extra) or len(missing))):
             return given
-        fault = "one has pandas' default numbers, which may be no labels, and one has them shuffled"
+        fault = "one has pandas' default numbers, which may be no labels, and both use them"
     elif len(extra) or len(missing):
         owner, only = (name, extra) if len(extra) else (first, missing)
         fault = f"only {owner} has {abridged(only.tolist())}"

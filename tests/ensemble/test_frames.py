@@ -148,7 +148,7 @@ def test_every_function_matches_labels_to_rows():
 
 
 def test_default_row_numbers_are_no_labels():
-    labels = pd.Series(["cat", "owl"], [17, 4])  # as train_test_split leaves them
+    labels = pd.Series(["cat", "owl"], [17, 0])  # as train_test_split leaves them
     result = cj.combine(COVERAGE, probs=[x.reset_index(drop=True) for x in (UV, VU[::-1])])
     assert cj.score(result, labels).top1_error == 0
     with pytest.raises(ValueError, match="default numbers"):
@@ -164,6 +164,7 @@ def test_default_row_numbers_are_no_labels():
         ({"probs": [UV[:1], ARRAYS[1]]}, "one labelled row"),
         ({"probs": [UV.iloc[[0, 1, 1]], VU.iloc[[0, 1, 1]]]}, "a label repeats"),
         ({"probs": [PETS, WILD[::-1]]}, "default numbers"),
+        ({"probs": [PETS, WILD.set_axis([1, 2])]}, "default numbers"),
         ({"probs": [UV, ARRAYS[1]], "weights": pd.DataFrame(1, ["v", "u"], [0, 1])}, "two orders"),
         ({"probs": [UV, VU], "covered": np.ones((2, 6), bool)}, "covered has none"),
         ({"probs": [PETS, ARRAYS[1]], "bias": np.zeros(6)}, r"probs\[0\] was reordered.*bias has"),
