@@ -41,7 +41,7 @@ def explained(
         rates = row_of(chains.rates, row, chains.graph.ndim)
         # A mask cannot be at fault, and a list of states is the same in every row.
         states = () if targets is None or targets.dtype == bool else np.array(targets).ravel()
-        given = _Arguments(*row_of((initial, times), row), states)
+        given = _Arguments(row_of(initial, row), row_of(times, row), states)
         alone = Chains(rates, chains.graph, chains.dtype, chains.labels)
         return functools.partial(_cause, alone, given, status)
 

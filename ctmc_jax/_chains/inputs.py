@@ -75,6 +75,7 @@ class Chains:
                 raise ValueError(f"{error} {advice}") from None
         if name == "rates":
             warn_if_ambiguous(graph, values, timed)
+            values = _widened(values)
         dtype = working_dtype(values)
         return cls(Scaled.of(values, dtype, log=name == "log_rates"), graph, dtype, states)
 
@@ -145,6 +146,14 @@ def _check_size(graph: Graph, name: str, needs: str, backend: str) -> None:
                 f"{name} has {graph.size:,} states, past the limit of {MAX_DENSE_STATES:,} for a "
                 "dense matrix."
             )
+
+
+def _widened(rates: Any) -> Any:
+    """Half-precision rates in float32, where a diagonal's rounding must not pass for a leak."""
+    if rates.dtype not in (jnp.bfloat16, jnp.float16):
+        return rates
+    wide, eps = jnp.asarray(rates, jnp.float32), float(jnp.finfo(rates.dtype).eps)
+    return jnp.where(wide < 0, wide * (1 - 2 * eps), wide)
 
 
 def _graph_and_values(given: Rates, name: str) -> tuple[Graph, Any]:

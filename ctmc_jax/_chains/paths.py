@@ -18,6 +18,7 @@ from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._linalg.graph import Dense, Graph
 from ctmc_jax._linalg.legal import valid_rates, valid_start
+from ctmc_jax._linalg.masks import resolution
 from ctmc_jax._linalg.scaled import Scaled
 
 
@@ -114,6 +115,9 @@ def _sample_paths(
     valid = (valid_rates(graph, rates) & ~one_step)[chain_of_row] & valid_start(start)
     log_rates = jnp.where(graph.between[..., None], _logs(rates), -jnp.inf)
     log_rates = log_rates.reshape(graph.entries, count)
+    # A finite mask is never taken. No rate that has a finite duration counts as one.
+    least = jnp.minimum(log_rates.max(0, keepdims=True, initial=-jnp.inf), 0) - resolution(dtype)
+    log_rates = jnp.where(log_rates < least, -jnp.inf, log_rates)
 
     walk = functools.partial(_walk, graph, log_rates, length)
     states, speeds = jax.vmap(walk)(chain_of_row, _logs(start).T, jax.random.split(key, rows))

@@ -133,3 +133,10 @@ def test_rates_and_generators_pass_in_silence(rates):
     with warnings.catch_warnings(action="error", category=UserWarning):
         traced(cj.transient, rates, initial=np.ones(len(rates)), times=1)
         traced(cj.hitting_times, [[0.5, 0.5], [0, 1]], targets=1)
+
+
+def test_a_generator_in_half_precision_does_not_leak():
+    rates = np.random.default_rng(0).exponential(size=(200, 3, 3)) * (1 - np.eye(3))
+    generators = jax.numpy.asarray(rates - rates.sum(2, keepdims=True) * np.eye(3), "bfloat16")
+    assert (cj.stationary(generators).status == cj.Status.OK).all()
+    assert (cj.stationary(generators.mT).status == cj.Status.INVALID_INPUT).mean() > 0.98

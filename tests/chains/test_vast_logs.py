@@ -90,3 +90,9 @@ def test_paths_choose_fairly_among_vast_log_rates(dtype):
     np.testing.assert_allclose(to_last, 0.5 if dtype == "f4" else 0.75, atol=0.03)
     waits = np.mean(paths.durations[:, :3, 0], 0)
     np.testing.assert_allclose(waits, [0.5 if dtype == "f4" else 0.25, 0, np.inf], rtol=0.05)
+
+
+def test_a_path_never_takes_a_masked_exit():
+    log_rates = np.float32([[[0, 0, m], [m, 0, m], [0, 0, 0]] for m in MASKS[1:]])
+    paths = cj.sample_paths(log_rates=log_rates, key=jax.random.key(0), length=4, initial=[1, 0, 0])
+    assert paths.check().states.tolist() == [[0, 1, 1, 1]] * len(log_rates)
