@@ -158,17 +158,22 @@ def combine(
         covered=covered,
         bias=bias,
     )
+    result = combine_inputs(inputs, rule, backend)
+    return with_rows(result, logits=logits, probs=probs, choices=choices)
+
+
+def combine_inputs(inputs: Inputs, rule: str, backend: str = "auto") -> Combination:
+    """`combine`, for arguments that `read_inputs` has read."""
     if rule not in RULES:
         raise ValueError(f"Unknown rule {rule!r}. Use one of {', '.join(RULES)}.")
     backend = read_backend(backend)
-    if RULES[rule].chain and initial is None and len(parts := coverage.components) > 1:
+    if RULES[rule].chain and not inputs.initial and len(parts := inputs.coverage.components) > 1:
         raise ValueError(
             f"The coverage falls into {len(parts)} parts: no chain of classifiers links class "
             f"{parts[0][0]!r} to class {parts[1][0]!r}, so the {rule} rule cannot weigh them. Add "
             "a classifier that overlaps both, or give `initial` to fix their masses."
         )
     result = _combine(inputs, RULES[rule], backend)
-    with_rows(result, logits=logits, probs=probs, choices=choices)
     return with_causes(result, inputs, functools.partial(diagnosis.cause_of, inputs, rule))
 
 
