@@ -78,7 +78,8 @@ print(f"The best client alone has an error of {alone:.1%}.")
 # %%
 # The correction helps all three rules. `ctmc` and `m-mean` are wrong about as often, and `ctmc` has
 # the lower log loss. This is one division of a small data set: :doc:`/federated` uses MNIST and ten
-# seeds. It also shows that a server with labelled rows of its own does better by stacking.
+# seeds. It also shows that a server with labelled rows of its own does better with
+# `cj.fit(..., stack=True)`.
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(9, 3.6), layout="constrained")
 for client, (own, count) in enumerate(zip(classes, counts, strict=True)):

@@ -19,7 +19,7 @@ from experiments.data.dataset import Dataset, Rows, Split
 from experiments.data.loading import Data
 from experiments.errors import require
 from experiments.report import Report
-from experiments.scoring import RULES, Scores, measure
+from experiments.scoring import RULES, Scores, measure, scores_of
 from experiments.store import Store
 
 _BASELINE = "ctmc with the prior"
@@ -27,11 +27,13 @@ _STACKING = "logistic stacking"
 _TUNING = "fine-tuning"
 _ALONE = "a network on the validation rows alone"
 _POOLED = "a network on all the clients' rows"
-# Each fit's name, and its `bias=` given the prior.
-_FITS: dict[str, Callable[[np.ndarray], Any]] = {
-    "fitted weights and temperatures": lambda prior: None,
-    "fitted biases, from 0": lambda prior: True,
-    "fitted biases, from the prior": lambda prior: prior,
+# Each fit's name, and its options given the prior.
+_FITS: dict[str, Callable[[np.ndarray], dict[str, Any]]] = {
+    "fitted weights and temperatures": lambda prior: {},
+    "fitted biases, from 0": lambda prior: {"bias": True},
+    "fitted biases, from the prior": lambda prior: {"bias": prior},
+    "fitted stack, without the prior": lambda prior: {"stack": True},
+    "fitted stack, from the prior": lambda prior: {"bias": prior, "stack": True},
 }
 
 Setting = TypeVar("Setting")
@@ -53,6 +55,7 @@ class Config:
         learning_rate: Adam's first learning rate for a client.
         rows: The sizes of the server's validation set. A size of 0 is always scored too.
         folds: Of the cross-validation that chooses the settings of stacking and fine-tuning.
+            There are fewer if a fold would otherwise lack a class.
         stacking_c: The inverse strengths of stacking's L2 penalty to choose from.
         tuning_rates: The learning rates of fine-tuning to choose from.
         tuning_steps: The length of fine-tuning.
@@ -66,7 +69,7 @@ class Config:
     steps: int = 500
     batch_size: int = 32
     learning_rate: float = 0.01
-    rows: tuple[int, ...] = (100, 1000)
+    rows: tuple[int, ...] = (30, 100, 1000)
     folds: int = 5
     stacking_c: tuple[float, ...] = (0.3, 1.0, 3.0, 10.0, 30.0, 100.0)
     tuning_rates: tuple[float, ...] = (0.001, 0.003, 0.01, 0.03)
@@ -131,10 +134,10 @@ class Federation:
 def run(config: Config, dataset: Dataset, store: Store) -> Report:
     """Federated clients with Dirichlet label skew on MNIST, merged by rules, fits and stacking."""
     classes = dataset.num_classes
-    least = config.folds * classes
+    least = 2 * classes
     most = classes * int(min(np.bincount(dataset.validation.labels)))
     enough = least <= min(config.rows) and max(config.rows) <= most
-    require(config, "rows", enough, f"from {least}, a row of each class in each fold, to {most}")
+    require(config, "rows", enough, f"from {least}, two rows of each class, to {most}")
     train, validation, test = map(shrink, dataset.splits.values())
     dataset = Dataset(train, validation, test, classes)
 
@@ -179,7 +182,9 @@ def cross_validate(
 
     `predict(setting, rows)` learns from those rows, and gives log probabilities for all of them.
     """
-    fold = np.arange(len(labels)) // len(np.unique(labels)) % folds
+    classes = len(np.unique(labels))
+    folds = min(folds, len(labels) // classes)
+    fold = np.arange(len(labels)) // classes % folds
 
     def loss(setting: Setting) -> float:
         held_out = (
@@ -270,8 +275,9 @@ def tables(results: Results) -> dict[str, Table]:
             for method in (_BASELINE, *methods, _POOLED)
         ]
 
-    first, _, biases = _FITS
+    first, _, biases, private, stacked = _FITS
     pairs = [(first, _BASELINE), (biases, _BASELINE), (_STACKING, _BASELINE)]
+    pairs += [(stacked, _BASELINE), (stacked, _STACKING), (private, _STACKING)]
     pairs += [(biases, _STACKING), (_TUNING, _STACKING), (biases, _ALONE)]
     over = f"mean of {len(values(_BASELINE))} seeds with its 95% interval"
     return {
@@ -329,15 +335,12 @@ def _measure(
 
     if rows:
         validation = dataset.validation.take(balanced(dataset.validation.labels, rng)[:rows])
-        given: dict[str, Any] = {"logits": federation.logits(validation)}
-        given |= {"covered": federation.covered}
-        for name, start in _FITS.items():
-            fit = cj.fit(
-                federation.coverage, validation.labels, bias=start(federation.prior), **given
-            )
-            fitted = {"weights": fit.weights, "temperature": fit.temperature}
-            fitted |= {} if fit.bias is None else {"bias": fit.bias}
-            scores[name] = federation.scores(test, "ctmc", **fitted)
+        known, unknown = (federation.logits(split) for split in (validation, test))
+        for name, options in _FITS.items():
+            given: dict[str, Any] = {"covered": federation.covered, **options(federation.prior)}
+            fit = cj.fit(federation.coverage, validation.labels, logits=known, **given)
+            merged = fit.combine(logits=unknown, covered=federation.covered)
+            scores[name] = scores_of(merged, test.labels)
         scores[_STACKING] = stack(config, federation, validation, test)
         scores[_TUNING] = fine_tune(config, federation, validation, test, seed)
         scores[_ALONE] = one_network(validation)

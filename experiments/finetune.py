@@ -176,7 +176,8 @@ class _Study:
         coverage, logits = self._joined(members, "validation")
 
         def fit(_: object) -> dict[str, Any]:
-            fitted = cj.fit(coverage, self.dataset.validation.labels, logits=logits)
+            labels = self.dataset.validation.labels
+            fitted = cj.fit(coverage, labels, logits=logits, regularisation=1)
             return {"weights": fitted.weights, "temperature": fitted.temperature}
 
         return self.store.keep(f"seed-{seed}/budget-of-{len(members)}/fit", fit)

@@ -149,7 +149,7 @@ def weightings(
 ) -> dict[str, dict[str, ArrayLike]]:
     """Options for `combine`: equal weights, and what can be learnt from the validation rows."""
     logits, labels = [each["validation"] for each in pool], dataset.validation.labels
-    fitted = cj.fit(coverage, labels, logits=logits, rule=rule)
+    fitted = cj.fit(coverage, labels, logits=logits, rule=rule, regularisation=1)
     return {
         "plain": {"weights": np.ones(len(pool), np.float32)},
         "F1-weighted": {"weights": cj.reliability(coverage, labels, logits=logits)},

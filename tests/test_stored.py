@@ -84,7 +84,7 @@ def test_features_and_results_load(stored):
     assert (result.seconds("ours"), result.get("ours").error.relative) == (2e-6, 1e-7)
 
 
-@pytest.mark.parametrize("name", ["fit-1.json", "fit-2.json"])
+@pytest.mark.parametrize("name", ["fit-1.json", "fit-2.json", "fit-3.json"])
 def test_a_fit_applies_to_the_files_that_it_was_made_from(stored, name, monkeypatch):
     """Version 1 has the classes as its release read these headers: `3.0` and `3`, and `"2.0"`."""
     monkeypatch.chdir(stored)
@@ -92,9 +92,14 @@ def test_a_fit_applies_to_the_files_that_it_was_made_from(stored, name, monkeypa
     Path("b.csv").write_text('id, "2.0",3,4.0\nx,.2,.4,.4\n')
     with pytest.raises(SystemExit, match="0"):
         main(["combine", "a.csv", "b.csv", "--fitted", name, "-o", "out.csv"])
-    entries, sums = json.loads(Path(name).read_text())["classifiers"], np.zeros(4)
-    for k, (entry, probs) in enumerate(zip(entries, [[7, 1, 2], [2, 4, 4]], strict=True)):
+    saved, sums, joined, centred = json.loads(Path(name).read_text()), np.zeros(4), [], []
+    for k, probs in enumerate([[7, 1, 2], [2, 4, 4]]):
+        entry = saved["classifiers"][k]
         logits = np.log(probs) / entry["temperature"] + entry.get("bias", 0)
         sums[k : k + 3] += entry["weight"] * softmax(logits)
+        joined += list(softmax(logits))
+        centred += list((logits - logits.mean()) / 10)
+    if stack := saved.get("stack"):
+        sums *= np.exp(np.dot(joined, stack["probs"]) + np.dot(centred, stack["log_probs"]))
     got = np.loadtxt("out.csv", delimiter=",", skiprows=1, usecols=range(3, 7))
     np.testing.assert_allclose(got, sums / sums.sum(), rtol=1e-5)

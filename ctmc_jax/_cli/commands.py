@@ -7,7 +7,7 @@ functions, so that `--help` and the demo work without it.
 import functools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 from typer import Argument, Context, Option
@@ -116,6 +116,12 @@ def fit(
     bias: Annotated[
         bool, Option("--bias", help="Also learn a bias for each class of each classifier.")
     ] = False,
+    stack: Annotated[
+        bool, Option("--stack", help="Also learn a linear map from the outputs to the classes.")
+    ] = False,
+    regularisation: Annotated[
+        float | None, Option(help="The penalty. By default cross-validation chooses it.")
+    ] = None,
 ) -> None:
     """Learn each classifier's weight and temperature from validation outputs."""
     from ctmc_jax._cli.files import open_files
@@ -123,9 +129,10 @@ def fit(
     with open_files(files, logits, ids, distinct, empty_uncovered, labels, output) as opened:
         _check_rules([rule], opened)
         labelled = _read_labelled(opened, rule)
+    options: dict[str, Any] = {"bias": bias, "stack": stack, "regularisation": regularisation}
     try:
         with progress("Fitting", 1) as advance:
-            found = cj.fit(opened.coverage, labelled.labels, rule=rule, bias=bias, **labelled.batch)
+            found = cj.fit(opened.coverage, labelled.labels, rule=rule, **options, **labelled.batch)
             advance()
     except ValueError as error:
         raise InputError(str(error)) from None
@@ -138,6 +145,10 @@ def fit(
         f"Log loss {found.plain_log_loss:.4f} before fitting and {found.log_loss:.4f} after, on "
         f"{found.rows:,} of {len(labelled.ids):,} labelled rows."
     )
+    if found.held_out_log_loss is not None:
+        print(f"Expect {found.held_out_log_loss:.4f} on new rows, by cross-validation.")
+        if found.log_loss == found.plain_log_loss:
+            print("No change clearly helped, so the plain rule is kept.")
 
 
 def compare(
@@ -224,4 +235,7 @@ def _settings(found: cj.Fit) -> list[dict[str, str]]:
     if found.bias is not None:
         for each, own in zip(settings, split_columns(found.coverage, found.bias), strict=True):
             each["biases"] = f"{own.min():+.3g} to {own.max():+.3g}"
+    if found.stack is not None:
+        for each, own in zip(settings, split_columns(found.coverage, found.stack.mT), strict=True):
+            each["stack"] = f"{own.min():+.3g} to {own.max():+.3g}"
     return settings

@@ -1,5 +1,6 @@
 """The JSON format of a saved `Fit`."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,9 +10,14 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.layouts import split_columns
 from ctmc_jax._ensemble.names import without_point
 
-# Version 1 lacks only the biases, which are optional.
-FORMAT = Format("ctmc_jax.fit", 2, upgrades={1: lambda content: content})
+# Version 2 added the biases and version 3 the stack, which are optional.
+FORMAT = Format(
+    "ctmc_jax.fit",
+    3,
+    upgrades={1: lambda content: content, 2: lambda content: content | {"held_out_log_loss": None}},
+)
 
+_MATRICES = "probs", "log_probs"
 _ADVICE = "Give the same classifiers in the same order, or fit again."
 
 
@@ -22,6 +28,13 @@ class Saved(NamedTuple):
     weights: np.ndarray
     temperature: np.ndarray
     bias: np.ndarray | None
+
+
+class SavedStack(NamedTuple):
+    """The stack of a file, with its columns and classes in the file's own order."""
+
+    classes: list[str]
+    matrices: np.ndarray
 
 
 def write_classifiers(coverage: Coverage, weights: Any, temperature: Any, bias: Any) -> list[dict]:
@@ -61,18 +74,47 @@ def saved_columns(path: PathLike, saved: Saved, coverage: Coverage) -> list[int]
         )
     columns: list[int] = []
     for k, (then, domain) in enumerate(zip(saved.classes, coverage.domains, strict=True)):
-        now = list(map(str, domain))
-        if set(then) != set(now) and all(len(set(map(_plain, x))) == len(x) for x in (then, now)):
-            then, now = list(map(_plain, then)), list(map(_plain, now))
-        if differing := set(then) ^ set(now):
-            label = min(differing)
-            raise ValueError(
-                f"{path} was fitted for a classifier {k} {'with' if label in then else 'without'} "
-                f"class {label!r}, unlike this one. {_ADVICE}"
-            )
-        place = {name: len(columns) + i for i, name in enumerate(then)}
-        columns += [place[name] for name in now]
+        columns += [len(columns) + i for i in _places(path, f"a classifier {k}", then, domain)]
     return columns
+
+
+def write_stack(coverage: Coverage, stack: Any) -> dict[str, Any]:
+    """The JSON entry of a stack, whose matrices have a row for each of the joined columns."""
+    return {"classes": coverage.classes} | dict(zip(_MATRICES, stack.tolist(), strict=True))
+
+
+def read_stack(entry: dict[str, Any], saved: Saved) -> SavedStack:
+    """Reads the entry. Raises as `read_classifiers` does."""
+    classes = list(map(str, entry["classes"]))
+    matrices = np.array([entry[name] for name in _MATRICES], float)
+    if matrices.shape[1:] != (sum(map(len, saved.classes)), len(classes)):
+        raise ValueError("the stack must have an entry for each column and class")
+    if not np.isfinite(matrices).all():
+        raise ValueError("the stack must be finite")
+    return SavedStack(classes, matrices)
+
+
+def ordered_stack(
+    path: PathLike, stack: SavedStack, columns: list[int], coverage: Coverage
+) -> np.ndarray:
+    """The matrices in the order of `coverage`, given its `saved_columns`."""
+    classes = _places(path, "an ensemble", stack.classes, coverage.classes)
+    return stack.matrices[:, columns][..., classes]
+
+
+def _places(path: PathLike, owner: str, then: list[str], classes: Iterable[Any]) -> list[int]:
+    """Where each of the classes is among the saved ones."""
+    now = list(map(str, classes))
+    if set(then) != set(now) and all(len(set(map(_plain, x))) == len(x) for x in (then, now)):
+        then, now = list(map(_plain, then)), list(map(_plain, now))
+    if differing := set(then) ^ set(now):
+        label = min(differing)
+        raise ValueError(
+            f"{path} was fitted for {owner} {'with' if label in then else 'without'} "
+            f"class {label!r}, unlike this one. {_ADVICE}"
+        )
+    place = {name: i for i, name in enumerate(then)}
+    return [place[name] for name in now]
 
 
 def _plain(name: str) -> str:

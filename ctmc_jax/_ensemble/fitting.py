@@ -1,30 +1,32 @@
-"""Learns each classifier's weight, temperature and biases from validation outputs."""
+"""Learns each classifier's weight, temperature and biases, and a stack, from validation outputs."""
 
-import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
-from ctmc_jax._ensemble.fitted import Fit, combine_fitted
+from ctmc_jax._ensemble.cross_validation import Trial, cross_validate, deal_folds
+from ctmc_jax._ensemble.fit_objective import Objective, Rows, Unknowns, penalised
+from ctmc_jax._ensemble.fit_settings import merge_under, settings_objective, split_settings
+from ctmc_jax._ensemble.fitted import Fit
 from ctmc_jax._ensemble.indices import read_labels
-from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_columns, read_inputs
-from ctmc_jax._ensemble.layouts import split_columns
+from ctmc_jax._ensemble.inputs import plain_arguments, read_columns, read_inputs
 from ctmc_jax._ensemble.offsets import shifted
 from ctmc_jax._ensemble.rules import RULES
+from ctmc_jax._ensemble.stacking import check_stack_size, stack_objective
+from ctmc_jax._linalg import masks
 
-_MAX_STEPS = 500
-# Bounds on the unknowns. They keep the line search, and an unregularised fit, within float32.
-_LOG_WEIGHT_BOUND = 30.0
-_LOG_TEMPERATURE_BOUND = 10.0
-_BIAS_BOUND = 100.0
+# Weak first: a strong penalty would draw an overconfident classifier's temperature to where its
+# softmax is saturated, and later fits could not leave. The stack's loss is convex, and is quicker
+# to minimise the other way round.
+_PENALTIES = 1 / 4, 1, 4, 16, 64
+_STACK_PENALTIES = 27, 9, 3, 1, 1 / 3, 1 / 9, 1 / 27
+_TOLERANCE = 1e-7
 
 
 def fit(
@@ -36,24 +38,35 @@ def fit(
     rule: str = "ctmc",
     weights: ArrayLike | None = None,
     initial: ArrayLike | None = None,
-    regularisation: float = 1.0,
+    regularisation: float | None = None,
     covered: Outputs | None = None,
     bias: bool | Outputs | None = None,
+    stack: bool = False,
 ) -> Fit:
     """Learns a weight and a temperature for each classifier from labelled validation rows.
 
-    With π the merged distribution, L-BFGS adjusts the weights w and the temperatures T to
-    minimise::
+    With π the merged distribution, L-BFGS finds weights w and temperatures T at a local minimum
+    of::
 
         −Σ_rows log π(label) + regularisation · Σ_k (log² w_k + log² T_k) / 2
 
-    The penalty pulls towards the plain rule, w = T = 1, and matters less as the rows grow in
-    number. The result is a local minimum, and is never worse than the plain rule on these rows.
-    With `bias`, each column's bias b is learnt too, and (b − start)² joins the sum in the penalty.
+    The penalty pulls towards the plain rule, w = T = 1. With `bias`, each column's bias b is learnt
+    too, and (b − start)² joins the sum in the penalty.
+
+    Five-fold cross-validation chooses `regularisation`, from 1/4 to 64. The plain rule is kept
+    unless the held-out rows' total loss falls by 3 nats more than the standard error of that fall.
+
+    With `stack`, a second step learns matrices A and B, and the fitted distribution is::
+
+        softmax(log π + p A + z B)
+
+    Here p joins the classifiers' probabilities, after their temperatures and biases, and z is
+    max(log p, −20) / 10, less its mean over each classifier. Both are 0 where a classifier is off
+    or does not cover the class. A and B have their own penalty, chosen in the same way, and stay 0
+    unless they clearly gain. w, T and b change only if they clearly gain over a stack alone.
 
     A row is left out if its label is −1, if it is invalid, or if the rule gives its label a
-    probability of exactly 0, which no weight or temperature can change. So is a row whose label no
-    classifier knows.
+    probability of exactly 0, which no fit can change. So is a row whose label no classifier knows.
 
     This function cannot be called under `jit`. Calls with the same coverage, rule and shapes share
     one compilation.
@@ -66,11 +79,14 @@ def fit(
         rule: Any rule but `"vote"` and `"trace"`, which see only hard labels.
         weights: Fixed `[..., K]` factors of the fitted weights: 0 where a classifier lacks a row.
         initial: As for `combine`.
-        regularisation: The strength of the penalty, 0 or more.
+        regularisation: The strength of every penalty, 0 or more. If it is given, nothing is
+            cross-validated.
         covered: As for `combine`.
         bias: `True` learns a bias for each column, from a start of 0. For another start, such as
             `-log(class counts)`, give values laid out like one row of `logits`. The plain rule
             then includes that start.
+        stack: Whether to learn A and B. They can use what a classifier says about classes that it
+            does not know, such as that it calls every wolf a dog.
 
     Returns:
         A `Fit`, whose `combine` applies it to new outputs.
@@ -95,76 +111,96 @@ def fit(
             f"The {rule} rule sees only hard labels, so it has no log loss to fit. Fit another "
             "rule, or weigh by `reliability`."
         )
-    if not 0 <= regularisation < np.inf:
+    if regularisation is not None and not 0 <= regularisation < np.inf:
         raise ValueError(f"regularisation must be finite and 0 or more, but is {regularisation}.")
-    given: dict[str, Any] = {
-        "logits": logits,
-        "probs": probs,
-        "weights": weights,
-        "initial": initial,
-        "covered": covered,
-    }
+    given: dict[str, Any] = {"logits": logits, "probs": probs, "weights": weights}
+    given |= {"initial": initial, "covered": covered}
     flag = bias is None or isinstance(bias, bool | np.bool_)
     given = plain_arguments(coverage, given | {"labels": labels, "bias": None if flag else bias})
     labels, start = given.pop("labels"), given.pop("bias")
     if flag and bias:
         start = np.zeros(sum(map(len, coverage.domains)))
-    inputs = read_inputs(coverage, **given)
-    labels = read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes)
-    given, start = jax.tree.map(_on_device, given), _read_start(coverage, start)
-    # The unknowns are log w, log T and the biases' departures from their start, if they have one.
-    count, biases = coverage.num_classifiers, 0 if start is None else len(start)
+    start = _read_start(coverage, start)
+    inputs = read_inputs(coverage, **given, bias=start)
+    labels = np.asarray(read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes))
+    if stack:
+        check_stack_size(coverage)
 
-    def parameters(unknowns: np.ndarray) -> tuple[Any, ...]:
-        factors, temperature = np.exp(unknowns[: 2 * count]).reshape(2, count).astype(inputs.dtype)
-        bias = None if start is None else (start + unknowns[2 * count :]).astype(inputs.dtype)
-        return factors, temperature, bias
-
-    # Not under `jit`, which would narrow float64 probabilities. `combine` compiles what is costly.
-    @functools.partial(jax.grad, has_aux=True)
-    def differentiate(values: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
-        return _losses(combine_fitted(coverage, rule, *values, **given).log_probs, labels)
-
-    def measure(unknowns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values = parameters(unknowns)
-        by_value, losses = differentiate(values)
-        gradient = np.concatenate(jax.tree.leaves(by_value), dtype=np.float64)
-        gradient[: 2 * count] *= np.concatenate(values[:2])
-        # In float64, so that the line search sees small gains in their sum.
-        return np.asarray(losses, np.float64), gradient
-
-    plain = np.zeros(2 * count + biases)
-    plain_losses, _ = measure(plain)
-    used = np.isfinite(plain_losses) & (np.asarray(labels) >= 0)
+    objective = settings_objective(inputs, rule, labels)
+    plain, guessed = (objective.losses(x) for x in (objective.zeros, objective.guess))
+    # A label behind a finite mask has a finite loss, but a probability of 0.
+    possible = np.fmin(plain, guessed) < masks.resolution(inputs.dtype)
+    used = np.isfinite(plain) & possible & (labels >= 0)
     if not used.any():
         raise ValueError(
             "No row can be fitted: each is unlabelled or invalid, or gives its label a probability "
             "of 0. Call combine(...).check() on these outputs to see why."
         )
 
-    def objective(unknowns: np.ndarray) -> tuple[float, np.ndarray]:
-        losses, gradient = measure(unknowns)
-        penalty = regularisation * unknowns @ unknowns / 2
-        return losses[used].sum() + penalty, gradient + regularisation * unknowns
+    def stacked_on(settings: Unknowns) -> Objective:
+        settled, result = merge_under(inputs, rule, settings)
+        return stack_objective(settled, result, labels)
 
-    bounds = _LOG_WEIGHT_BOUND, _LOG_TEMPERATURE_BOUND, _BIAS_BOUND
-    bound = np.repeat(bounds, [count, count, biases])
-    # A saturated softmax has no gradient by its temperature. So each temperature starts at its
-    # classifier's typical gap between logits, where the softmax is not saturated.
-    lowest, best = _minimise(objective, np.pad(_log_margins(inputs), (count, biases)), bound)
-    if not lowest <= plain_losses[used].sum():
-        _, best = _minimise(objective, plain, bound)
-    fitted_weights, temperature, fitted_bias = jax.tree.map(jnp.asarray, parameters(best))
+    trial = stack_trial = fitted_stack = None
+    if regularisation is None:
+        folds = deal_folds(labels, used)
+        trial = cross_validate([objective] * len(folds), folds, _PENALTIES, plain[used])
+        if stack:
+            trial, stack_trial = _cross_validate_stack(stacked_on, folds, trial, plain[used])
+    settings, losses = _fit_on_all(objective, used, regularisation, trial)
+    if stack:
+        flat, losses = _fit_on_all(stacked_on(settings), used, regularisation, stack_trial)
+        fitted_stack = jnp.asarray(flat.reshape(2, -1, coverage.num_classes), inputs.dtype)
+
+    held_out = stack_trial or trial
+    fitted_weights, temperature, departure = split_settings(inputs, settings)
     return Fit(
         coverage=coverage,
         rule=rule,
         weights=fitted_weights,
         temperature=temperature,
         rows=int(used.sum()),
-        log_loss=float(measure(best)[0][used].mean()),
-        plain_log_loss=float(plain_losses[used].mean()),
-        bias=fitted_bias,
+        log_loss=float(losses[used].mean()),
+        plain_log_loss=float(plain[used].mean()),
+        bias=None if start is None else jnp.asarray(start + np.asarray(departure), inputs.dtype),
+        held_out_log_loss=float(held_out.losses.mean()) if held_out else None,
+        stack=fitted_stack,
     )
+
+
+def _cross_validate_stack(
+    stacked_on: Callable[[Unknowns], Objective],
+    folds: list[Rows],
+    settings: Trial,
+    plain: Float[np.ndarray, " used"],
+) -> tuple[Trial, Trial]:
+    """The trials to keep for the settings and for the stack on them.
+
+    Settings that suit the rule alone may silence a classifier whose mistakes a stack could use. So
+    they too must clearly gain over a stack on the plain rule.
+    """
+    zeros = np.zeros_like(settings.unknowns[0])
+    alone = cross_validate([stacked_on(zeros)] * len(folds), folds, _STACK_PENALTIES, plain)
+    if settings.penalty < np.inf:
+        objectives = list(map(stacked_on, settings.unknowns))
+        both = cross_validate(objectives, folds, _STACK_PENALTIES, settings.losses)
+        if both.clearly_beats(alone):
+            return settings, both
+    return Trial(np.inf, [zeros] * len(folds), plain), alone
+
+
+def _fit_on_all(
+    objective: Objective, used: Rows, regularisation: Any, trial: Trial | None
+) -> tuple[Unknowns, Float[np.ndarray, "*batch"]]:
+    """The unknowns and the rows' losses, under the trial's penalty or else the given one."""
+    penalty = trial.penalty if trial else regularisation
+    unchanged = objective.losses(objective.zeros)
+    if penalty == np.inf:
+        return objective.zeros, unchanged
+    unknowns, losses = objective.minimise(used, penalty, objective.guess, _TOLERANCE)
+    if penalised(unknowns, losses[used], penalty) <= unchanged[used].sum():
+        return unknowns, losses
+    return objective.minimise(used, penalty, objective.zeros, _TOLERANCE)
 
 
 def _read_start(coverage: Coverage, bias: Any) -> Float[np.ndarray, " columns"] | None:
@@ -183,59 +219,3 @@ def _read_start(coverage: Coverage, bias: Any) -> Float[np.ndarray, " columns"] 
             "-log(class counts), add 1 to the counts."
         )
     return shifted(start, list(map(len, coverage.domains)))
-
-
-def _log_margins(inputs: Inputs) -> Float[np.ndarray, " classifiers"]:
-    """For each classifier, the median logarithm of the gap between its two top logits."""
-
-    def joined(parts: list[Any]) -> np.ndarray:
-        batch = inputs.batch
-        return np.concatenate([np.broadcast_to(x, (*batch, x.shape[-1])) for x in parts], -1)
-
-    outputs, coverage = inputs.outputs, inputs.coverage
-    logits = np.zeros(sum(map(len, coverage.domains)), inputs.dtype)
-    medians = np.zeros(coverage.num_classifiers)
-    with np.errstate(all="ignore"):
-        if outputs[0].factor is not None:
-            logits = np.log(joined([np.asarray(part.factor, float) for part in outputs]))
-        if outputs[0].log is not None:
-            logits = logits + joined([np.asarray(part.log, float) for part in outputs])
-        if inputs.covered:
-            logits = np.where(joined(inputs.covered), logits, -np.inf)
-        for k, own in enumerate(split_columns(coverage, logits)):
-            margins = np.log(np.diff(np.sort(own)[..., -2:]))
-            if (finite := margins[np.isfinite(margins)]).size:
-                medians[k] = np.median(finite)
-    return medians
-
-
-def _minimise(
-    objective: Callable, start: np.ndarray, bound: np.ndarray
-) -> tuple[float, np.ndarray]:
-    # SciPy's optimisers are slow to import.
-    from scipy.optimize import Bounds, minimize
-
-    found = minimize(
-        objective,
-        start.clip(-bound, bound),
-        jac=True,
-        method="L-BFGS-B",
-        bounds=Bounds(-bound, bound),
-        options={"maxiter": _MAX_STEPS, "ftol": 1e-7},
-    )
-    if found.nit >= _MAX_STEPS:
-        warnings.warn(f"fit was still improving after {_MAX_STEPS} steps.", stacklevel=3)
-    return found.fun, found.x
-
-
-@jax.jit
-def _losses(log_probs: Array, labels: Array) -> tuple[Float[Array, ""], Float[Array, "*batch"]]:
-    """The sum of the finite losses, and each row's."""
-    chosen = jax.nn.one_hot(labels, log_probs.shape[-1], dtype=bool)
-    losses = -jnp.where(chosen, log_probs, 0).sum(-1)
-    return jnp.where(jnp.isfinite(losses), losses, 0).sum(), losses
-
-
-def _on_device(leaf: Any) -> Any:
-    movable = isinstance(leaf, np.ndarray) and leaf.dtype != np.float64
-    return jnp.asarray(leaf) if movable else leaf

@@ -269,13 +269,27 @@ def test_a_failure_in_the_last_chunk_leaves_the_output_untouched(save, monkeypat
 def test_fit_cools_an_overconfident_classifier_and_combine_uses_it():
     _, labels = write_validation()
     files = "--logits a.csv --logits b.csv"
-    assert run(f"fit {files} --labels y.csv --rule mean -o fit.json") is None
+    assert run(f"fit {files} --labels y.csv --rule mean --regularisation 1 -o fit.json") is None
     saved = json.loads(Path("fit.json").read_text())
     calm, overconfident = (entry["temperature"] for entry in saved["classifiers"])
     assert overconfident > 3 * calm
     assert run(f"combine {files} --fitted fit.json -o out.csv") is None
     loss = -np.mean([np.log(float(row[label])) for row, label in zip(load(), labels, strict=True)])
     assert loss == pytest.approx(saved["log_loss"], rel=1e-4)
+
+
+def test_fit_learns_a_stack_that_combine_and_compare_apply(capsys):
+    """The classifier calls each cat a dog, each dog a fox and each fox a cat."""
+    said = 0.1 + 0.7 * np.roll(np.eye(3), 1, axis=1)
+    write("a.csv", ["id", *CLASSES[:3]], [[i, *said[i % 3]] for i in range(ROWS)])
+    write("y.csv", ["id", "label"], [[i, CLASSES[i % 3]] for i in range(ROWS)])
+    assert run("fit a.csv --labels y.csv --rule mean --stack -o fit.json") is None
+    held_out = json.loads(Path("fit.json").read_text())["held_out_log_loss"]
+    assert f"Expect {held_out:.4f} on new rows" in capsys.readouterr().out
+    assert run("combine a.csv --fitted fit.json -o out.csv") is None
+    assert numbers(load(), CLASSES[:3]).argmax(1).tolist() == [i % 3 for i in range(ROWS)]
+    assert run("compare a.csv --labels y.csv --rule mean --fitted fit.json") is None
+    assert re.search(r"^\W*fitted mean\W+0\.0\b", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_compare_scores_a_fit_beside_the_plain_rule(capsys):
@@ -348,7 +362,10 @@ def test_under_the_flag_an_empty_cell_is_not_covered_and_each_bad_row_is_explain
 def test_fit_learns_biases_that_combine_applies(capsys):
     write("a.csv", ["id", "cat", "dog", "fox"], [[i, 0.5, 0.5, ""] for i in range(ROWS)])
     write("y.csv", ["id", "label"], [[i, "cat" if i % 4 else "dog"] for i in range(ROWS)])
-    assert run("fit a.csv --labels y.csv --empty-uncovered --bias -o fit.json") is None
+    assert (
+        run("fit a.csv --labels y.csv --empty-uncovered --bias --regularisation 1 -o fit.json")
+        is None
+    )
     assert "biases" in capsys.readouterr().out
     assert run("combine a.csv --fitted fit.json --empty-uncovered -o out.csv") is None
     # With biases of ±b, the loss and penalty are least where 40 p + b = 30 and p = 1 / (1 + e^-2b).

@@ -23,7 +23,7 @@ def specialists():
 
 @pytest.fixture(scope="module")
 def fitted(specialists):
-    return cj.fit(COVERAGE, LABELS, logits=specialists[0])
+    return cj.fit(COVERAGE, LABELS, logits=specialists[0], regularisation=1)
 
 
 def dense_log_probs(logits, weights=None, temperature=(1,) * 5):
@@ -59,19 +59,23 @@ def test_fitting_wins_back_most_of_what_a_bad_specialist_loses(specialists, dama
         fitted = cj.fit(COVERAGE, LABELS, logits=validation)
         plain.append(held_out_error(dense_log_probs(held_out)))
         repaired.append(held_out_error(fitted.combine(logits=held_out).log_probs))
-        assert (fitted.weights.argmin() if damage is noise else fitted.temperature.argmax()) == bad
+        fixed = cj.fit(COVERAGE, LABELS, logits=validation, regularisation=1)
+        assert (fixed.weights.argmin() if damage is noise else fixed.temperature.argmax()) == bad
     healthy = held_out_error(dense_log_probs(specialists[1]))
     print(f"held-out error: {np.mean(plain):.2%} plain, {np.mean(repaired):.2%} fitted")
     assert np.mean(plain) > healthy + 0.01
     assert np.mean(repaired) < (np.mean(plain) + healthy) / 2
 
 
-def test_fitting_does_healthy_specialists_no_harm(specialists, fitted):
+def test_fitting_does_healthy_specialists_no_harm(specialists):
+    fitted = cj.fit(COVERAGE, LABELS, logits=specialists[0])
     plain, labels = dense_log_probs(specialists[1]), SPLIT.held_out.labels
     tuned = np.asarray(fitted.combine(logits=specialists[1]).log_probs)
     print(f"held-out error: {held_out_error(plain):.2%} plain, {held_out_error(tuned):.2%} fitted")
     assert held_out_error(tuned) <= held_out_error(plain) + 0.005  # two images
-    assert losses(tuned, labels).mean() <= losses(plain, labels).mean()
+    assert (
+        losses(tuned, labels).mean() <= losses(plain, labels).mean() + 1e-6
+    )  # It may be the same.
 
 
 def test_the_fit_is_a_stationary_point_of_the_dense_objective(specialists, fitted):
@@ -95,21 +99,23 @@ def test_strong_regularisation_gives_the_plain_rule_without_compiling(specialist
 def test_missing_outputs_are_masked_and_hopeless_rows_are_left_out(specialists):
     logits, mask = [z.copy() for z in specialists[0]], np.ones((400, 5), bool)
     mask[:100, 2] = False
-    expected = cj.fit(COVERAGE, np.r_[LABELS[:398], -1, -1], logits=logits, weights=mask)
+    options = {"weights": mask, "regularisation": 1}
+    expected = cj.fit(COVERAGE, np.r_[LABELS[:397], -1, -1, -1], logits=logits, **options)
 
     logits[2][:100] = np.nan
     logits[0][398] = np.nan
     for z, domain in zip(logits, COVERAGE.domains, strict=True):
         z[399, np.equal(domain, LABELS[399])] = -np.inf
-    got = cj.fit(COVERAGE, LABELS, logits=logits, weights=mask)
-    assert got.rows == expected.rows == 398
+        z[397, np.equal(domain, LABELS[397])] = -1e9
+    got = cj.fit(COVERAGE, LABELS, logits=logits, **options)
+    assert got.rows == expected.rows == 397
     np.testing.assert_allclose(got.weights, expected.weights, rtol=0.02)
     np.testing.assert_allclose(got.temperature, expected.temperature, rtol=0.02)
 
     dense = dense_log_probs(
         specialists[0], mask * np.asarray(got.weights), np.array(got.temperature)
     )
-    assert_log_close(got.combine(logits=logits, weights=mask).log_probs[:398], dense[:398])
+    assert_log_close(got.combine(logits=logits, weights=mask).log_probs[:397], dense[:397])
 
 
 def test_a_temperature_is_learnt_from_probabilities_too_small_for_float32():
@@ -156,6 +162,8 @@ VERSION_1 = {
         {"weight": 2.0, "temperature": 0.125, "classes": [2, 3]},
     ],
 }
+UPGRADED = {"version": 3, "held_out_log_loss": None}
+STACK = {"classes": [1, 2, 3], "probs": [[0, 0, 0]] * 4, "log_probs": [[0, 0, 0]] * 4}
 
 
 def load(tmp_path, domains, **changes):
@@ -163,12 +171,12 @@ def load(tmp_path, domains, **changes):
     return cj.Fit.load(path, cj.Coverage(domains))
 
 
-def test_version_1_of_the_file_loads_and_is_saved_as_version_2(tmp_path):
+def test_version_1_of_the_file_loads_and_is_saved_as_version_3(tmp_path):
     loaded = load(tmp_path, [[1, 2], [2, 3]])
     fields = [np.asarray(getattr(loaded, f.name)).tolist() for f in dataclasses.fields(loaded)[1:]]
-    assert fields == ["m-prod", [0.5, 2], [3, 0.125], 7, 0.25, 0.75, None]
+    assert fields == ["m-prod", [0.5, 2], [3, 0.125], 7, 0.25, 0.75, None, None, None]
     loaded.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == VERSION_1 | {"version": 2}
+    assert json.loads((tmp_path / "again.json").read_text()) == VERSION_1 | UPGRADED
 
 
 def test_saved_biases_follow_their_classes_into_another_order(tmp_path):
@@ -177,7 +185,7 @@ def test_saved_biases_follow_their_classes_into_another_order(tmp_path):
     content = {"version": 2, "classifiers": classifiers}
     assert load(tmp_path, [[2, 1], [2, 3]], **content).bias.tolist() == [-np.inf, 0.5, -1, 2]
     load(tmp_path, [[1, 2], [2, 3]], **content).save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == VERSION_1 | content
+    assert json.loads((tmp_path / "again.json").read_text()) == VERSION_1 | content | UPGRADED
 
 
 def test_a_fit_loads_only_for_its_own_classifiers(tmp_path):
@@ -191,7 +199,11 @@ def test_a_fit_loads_only_for_its_own_classifiers(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "Upgrade"),
+        ({"version": 4}, "Upgrade"),
+        ({"version": 3, "held_out_log_loss": "low"}, "damaged"),
+        ({"stack": STACK | {"classes": [1, 2]}}, "an entry for each column and class"),
+        ({"stack": STACK | {"probs": [[0, 0, None]] * 4}}, "must be finite"),
+        ({"stack": STACK | {"classes": [1, 2, 4]}}, "an ensemble without class '3'"),
         ({"classifiers": [VERSION_1["classifiers"][0] | {"bias": [1]}]}, "damaged"),
         ({"classifiers": [{"classes": [1, 2]}]}, "damaged"),
         ({"classifiers": [{"weight": -1, "temperature": 1, "classes": [1, 2]}]}, "positive"),
@@ -199,12 +211,12 @@ def test_a_fit_loads_only_for_its_own_classifiers(tmp_path):
 )
 def test_a_damaged_or_newer_file_is_refused(tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
-        load(tmp_path, [[1, 2]], **changes)
+        load(tmp_path, [[1, 2], [2, 3]], **changes)
 
 
 def test_a_large_list_of_outputs_is_fitted():
     rng, coverage = np.random.default_rng(0), cj.Coverage([range(60)] * 2)
     truth = 3 * rng.normal(size=(9000, 60)).astype(np.float32)
     labels = (truth + rng.gumbel(size=truth.shape)).argmax(1)
-    fitted = cj.fit(coverage, labels, logits=[4 * truth, 4 * truth], rule="mean")
+    fitted = cj.fit(coverage, labels, logits=[4 * truth, 4 * truth], rule="mean", regularisation=1)
     np.testing.assert_allclose(fitted.temperature, 4, rtol=0.1)

@@ -58,7 +58,7 @@ def test_a_lone_frame_its_mask_its_bias_and_a_start_are_aligned():
 def test_every_function_reads_frames_as_it_reads_ordered_arrays():
     def answers(probs, bias):
         labels = [0, 2]
-        fitted = cj.fit(COVERAGE, labels, probs=probs, bias=bias)
+        fitted = cj.fit(COVERAGE, labels, probs=probs, bias=bias, regularisation=1)
         compared = cj.compare(COVERAGE, labels, probs=probs, rules=["ctmc"], resamples=1)
         return [
             cj.generator(COVERAGE, probs=probs),

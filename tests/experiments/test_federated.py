@@ -97,20 +97,21 @@ def test_a_client_learns_from_its_own_rows_and_touches_no_class_that_it_has_not_
     assert np.array_equal(after["hidden"][2], before["hidden"][2])
 
 
-def test_cross_validation_prefers_a_modest_guess_to_a_memory_and_to_a_nan():
+@pytest.mark.parametrize(("folds", "kept"), [(3, 4), (9, 5)])
+def test_cross_validation_prefers_a_modest_guess_to_a_memory_and_to_a_nan(folds, kept):
     labels = np.repeat([0, 1, 2], [7, 6, 9])
     rows = federated.balanced(labels, np.random.default_rng(0))
     assert len(set(rows)) == 18
     assert labels[rows].tolist() == [0, 1, 2] * 6
 
     def predict(setting, learnt):
-        assert np.bincount(labels[rows][learnt]).tolist() == [4, 4, 4]
+        assert np.bincount(labels[rows][learnt]).tolist() == [kept] * 3
         right = np.full(18, {"nan": np.nan, "memory": 0.3, "modest": 0.4}[setting])
         right[learnt] = 0.999 if setting == "memory" else 0.4
         return np.log(np.where(np.eye(3)[labels[rows]], right[:, None], (1 - right[:, None]) / 2))
 
     settings = ["nan", "memory", "modest"]
-    assert federated.cross_validate(settings, predict, labels[rows], 3) == "modest"
+    assert federated.cross_validate(settings, predict, labels[rows], folds) == "modest"
 
 
 @pytest.mark.filterwarnings("ignore:'C' was deprecated")

@@ -54,6 +54,7 @@ def test_the_smoke_preset_goes_from_archive_to_table_and_is_not_trained_twice(
             dataset.validation.labels,
             logits=[logits["validation"] for logits in pool],
             rule="mean",
+            regularisation=1,
         )
         tempered = [
             scipy.special.softmax(logits["test"] / temperature, axis=1)
