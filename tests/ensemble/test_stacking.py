@@ -91,13 +91,14 @@ def test_a_stack_that_cannot_help_stays_at_0():
     assert_log_close(fitted.combine(logits=logits).log_probs, chain(fitted, logits))
 
 
-def test_a_stack_weighs_specialists_that_share_no_class():
-    """A specialist is sure only about its own classes, which the chain cannot use."""
+@pytest.mark.parametrize(("rule", "initial"), [("ctmc", [1, 1, 1, 1]), ("mean", None)])
+def test_a_stack_weighs_specialists_that_share_no_class(rule, initial):
+    """A specialist is sure only about its own classes, which no rule can use."""
     rng, coverage = np.random.default_rng(0), cj.Coverage([[0, 1], [2, 3]])
     labels = rng.integers(4, size=2 * ROWS)
     logits = 6 * np.eye(4)[labels] + rng.normal(size=(2 * ROWS, 4))
-    given = {"initial": [1, 1, 1, 1]}
-    fitted = cj.fit(coverage, labels[:ROWS], logits=logits[:ROWS], stack=True, **given)
+    given = {"initial": initial}
+    fitted = cj.fit(coverage, labels[:ROWS], logits=logits[:ROWS], rule=rule, stack=True, **given)
     assert np.mean(fitted.combine(logits=logits[ROWS:], **given).prediction != labels[ROWS:]) < 0.05
 
 
