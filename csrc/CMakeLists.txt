@@ -38,8 +38,8 @@ target_compile_options(binding PRIVATE -ftree-vectorize)
 
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
-  add_library(${name} MODULE dense/stationary.cc ensemble/ensemble.cc sparse/fronts.cc
-              sparse/fronts_routines.cc)
+  add_library(${name} MODULE ensemble/ctmc.cc ensemble/pooling.cc dense/stationary.cc
+              dense/hitting.cc sparse/fronts_routines.cc sparse/fronts.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE binding Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "kernel-" SUFFIX ".so")

@@ -9,14 +9,14 @@ from ctmc_jax._chains.solution import Solution
 from ctmc_jax._chains.stationary import stationary
 from ctmc_jax._chains.transient import transient
 from ctmc_jax._ensemble.combine import Combination, combine
-from ctmc_jax._ensemble.comparing import Comparison, compare
 from ctmc_jax._ensemble.coverage import Coverage
-from ctmc_jax._ensemble.explaining import Explanation, explain
-from ctmc_jax._ensemble.fitted import Fit
-from ctmc_jax._ensemble.fitting import fit
+from ctmc_jax._ensemble.evaluation.comparing import Comparison, compare
+from ctmc_jax._ensemble.evaluation.explaining import Explanation, explain
+from ctmc_jax._ensemble.evaluation.reliability import reliability
+from ctmc_jax._ensemble.evaluation.scoring import Scores, score
+from ctmc_jax._ensemble.fits.fitted import Fit
+from ctmc_jax._ensemble.fits.fitting import fit
 from ctmc_jax._ensemble.generator import generator
-from ctmc_jax._ensemble.reliability import reliability
-from ctmc_jax._ensemble.scoring import Scores, score
 from ctmc_jax._report.comparison import comparison_table
 from ctmc_jax._report.plots import plot_coverage, plot_explanation
 from ctmc_jax._report.table import Table

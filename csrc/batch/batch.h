@@ -14,7 +14,7 @@
 
 namespace ctmc {
 
-// One rung of that ladder. Rows wait on it until they fill the lanes.
+// One of those precisions. Rows wait on it until they fill the lanes.
 template <template <class> class Routine, class Number, class Next = void>
 class Precision {
  public:
@@ -56,7 +56,9 @@ template <template <class> class Routine, class Float, class Double, class IsHar
 bool solve_rows(const Job& job, const Threads& threads, Index row_cost, IsHard is_hard) {
   // A tangent by a rate or probability is divided by the weakest flow, and so is its rounding
   // error.
-  const bool skips_float = job.precise || job.chain.long_sums || job.tangent[kValues];
+  const bool skips_float = job.precise || job.long_sums || job.by_values();
+  // A hard classifier nearly always leaves states that the chain never comes back to.
+  const bool skips_plain = job.ensemble.hard && job.ensemble.rule == Rule::kCtmc;
   return share_rows(threads, job.rows, kRows<Float>, row_cost, [&](Chunks& chunks) {
     Scratch scratch;
     Precision<Routine, Wide<Double>> wide(job, scratch);
@@ -64,7 +66,7 @@ bool solve_rows(const Job& job, const Threads& threads, Index row_cost, IsHard i
     Precision<Routine, Float, decltype(doubles)> floats(job, scratch, &doubles);
     do {
       for (Index row = chunks.begin(), end = chunks.end(); row < end; row++) {
-        if (job.ensemble.hard) {
+        if (skips_plain) {
           wide.add(row);
         } else if (skips_float || is_hard(row)) {
           doubles.add(row);
@@ -84,7 +86,7 @@ bool solve_batch(const Job& job, const Threads& threads, Index columns, IsHard i
   const ChainPlan& plan = job.chain;
   const Index cost =
       4 * (columns + plan.edges() + plan.detour.size + 8) + plan.core * plan.core * plan.core / 3;
-  return plan.by_lanes
+  return job.by_lanes
              ? solve_rows<Routine, Lanes<float>, Lanes<double>>(job, threads, cost, is_hard)
              : solve_rows<Routine, float, double>(job, threads, cost, is_hard);
 }

@@ -38,9 +38,7 @@ struct FrontPlan {
 // neighbours every state and is never eliminated. Each rate lives in a slot. The first slots are
 // the dense matrix of the core, and then each step has its rates out followed by its rates in.
 struct ChainPlan {
-  bool by_lanes = false;   // whether the lanes hold rows, or else consecutive entries of one row
-  bool dense = false;      // whether the edges are a whole matrix, and so have no tables
-  bool long_sums = false;  // whether float32 would lose too much to rounding
+  bool dense = false;  // whether the edges are a whole matrix, and so have no tables
   Index core = 0, stride = 0;
   Table position;    // of each state
   Table first_link;  // of each step, and then the number of links
@@ -57,16 +55,22 @@ struct ChainPlan {
   Index slots() const { return core * stride + 2 * neighbour.size + fronts.slots; }
 };
 
+// In the order of `_RULES` in rules/native.py.
+enum class Rule : std::uint8_t { kCtmc, kMean, kMMean, kProd, kMProd };
+
 // An ensemble's columns. See layout.py. A *run* is consecutive columns of one cell, whose classes
-// are consecutive too. The chain's states are the atoms and then the classifiers, and its edges
-// lead from each cell's atom to its classifier, and then back.
+// are consecutive too. Atoms and classifiers have positions, which under `kCtmc` are those of the
+// chain. Its edges lead from each cell's atom to its classifier, and then back.
 struct EnsemblePlan {
-  bool hard = false;            // whether each classifier gives all its mass to its top class
+  Rule rule = Rule::kCtmc;
+  bool hard = false;  // whether each classifier gives all its mass to its top class
+  Index positions = 0;
   Table first_run, first_cell;  // of each classifier, and then how many there are
   Table run_column;             // the first of each run, and then the number of columns
   Table run_class, run_cell;
-  Table class_atom;
+  Table class_atom, cell_atom, classifier;  // positions
 
+  bool multiplies() const { return rule == Rule::kProd || rule == Rule::kMProd; }
   Index classifiers() const { return first_run.size - 1; }
   Index cells() const { return first_cell[classifiers()]; }
   Index classes() const { return class_atom.size; }
@@ -74,7 +78,7 @@ struct EnsemblePlan {
   Index first_column(Index classifier) const { return run_column[first_run[classifier]]; }
 };
 
-// The inputs and then the outputs, in the order of `Field` in call.py.
+// The inputs and then the outputs, in the order of `Field` in derivative.py, which defines them.
 enum Name : std::uint8_t {
   kValues,  // probabilities or rates
   kLogs,    // logits or the logarithms of rates
@@ -87,9 +91,13 @@ enum Name : std::uint8_t {
   kLogInitial,
   kTargets,
   kTimes,
+  kForcing,  // These three have only tangents.
+  kWeightForcing,
+  kStartForcing,
   kProbs,
   kLogProbs,
   kRelevance,
+  kState,
   kPrediction,
   kStatus,
   kResidual,
@@ -118,12 +126,27 @@ enum class Mode : std::uint8_t { kValue, kJvp, kVjp };
 
 struct Job {
   Mode mode = Mode::kValue;
-  bool precise = false;  // whether the arrays are float64
-  bool timed = false;    // whether the time to the targets is wanted, or else the chance of each
+  bool precise = false;    // whether the arrays are float64
+  bool by_lanes = false;   // whether the lanes hold rows, or else consecutive entries of one row
+  bool long_sums = false;  // whether float32 would lose too much to rounding
+  bool timed = false;      // whether the time to the targets is wanted, or else the chance of each
+  Index answers = 1;       // for each state: one for each set of targets, or for each time
   Index rows = 0;
   ChainPlan chain;
   EnsemblePlan ensemble;
   std::array<Field, kNames> value, tangent;
+
+  // Whether an output or its tangent takes part.
+  bool has(Name name) const { return value[name] || tangent[name]; }
+  // Whether the inputs' tangents are given as a forcing.
+  bool forced() const {
+    return tangent[kForcing] || tangent[kWeightForcing] || tangent[kStartForcing];
+  }
+  // Whether a derivative is by rates or probabilities themselves, or by weights themselves.
+  bool by_values() const { return tangent[kValues] || (tangent[kForcing] && value[kValues]); }
+  bool by_weights() const {
+    return tangent[kWeights] || (tangent[kWeightForcing] && value[kWeights]);
+  }
 };
 
 struct Threads {
@@ -133,7 +156,9 @@ struct Threads {
 
 // Each runs a job that has passed its check in checks.h, and says whether there was the memory.
 bool solve_stationary(const Job& job, const Threads& threads);
-bool solve_ensemble(const Job& job, const Threads& threads);
+bool solve_hitting(const Job& job, const Threads& threads);
+bool solve_ctmc(const Job& job, const Threads& threads);
+bool solve_pooling(const Job& job, const Threads& threads);
 bool solve_by_fronts(const Job& job, const Threads& threads);
 
 }  // namespace ctmc

@@ -31,13 +31,14 @@ class Rows {
   CTMC_INLINE Exponential<Pack<Number>> exponential(const Real* logs, Index begin, Index end,
                                                     Real top, double resolution = kResolution) {
     if constexpr (!kPlain<Number>) {
-      const auto lowest = constant<Pack<Real>>(job.precise ? Limits<double>::lowest()
-                                                           : Limits<float>::lowest());
+      const auto lowest =
+          constant<Pack<Real>>(job.precise ? Limits<double>::lowest() : Limits<float>::lowest());
       const auto none = -infinity<Pack<Real>>();
       largest_mask = larger(largest_mask, largest<Real>(begin, end, [&](auto at) CTMC_LAMBDA {
-        const auto gap = at(logs) - packed(top);
-        return select((gap < -resolution) & (at(logs) > none), larger(gap, lowest), none);
-      }));
+                              const auto gap = at(logs) - packed(top);
+                              return select((gap < -resolution) & (at(logs) > none),
+                                            larger(gap, lowest), none);
+                            }));
     }
     return {packed(top), job.precise, resolution};
   }
@@ -74,29 +75,46 @@ class Rows {
   // that a sum of several is finite, and so that 0 times it is 0.
   template <class Term>
   CTMC_INLINE void write_tangent(Name name, Term term) {
+    write_tangent(job.tangent[name], term);
+  }
+
+  template <class Term>
+  CTMC_INLINE void write_tangent(const Field& field, Term term) {
+    if (!field) return;
     const double bound = job.precise ? 0x1p1016 : 0x1p120;
     Pack<Real> spoilt{};
     const auto saturated = [&](auto at) CTMC_LAMBDA {
-      const Pack<Real> tangent = at.only(rounded(term(at)));
+      const Pack<Real> tangent = at.only(rounded(unless_infinite(term(at))));
       spoilt += tangent * 0;
       return kSingle<Real> ? tangent : clamp(tangent, bound);
     };
-    write(job.tangent[name], saturated, 0);
+    write(field, saturated, 0);
     if constexpr (kPlain<Number>) {
       good &= is_zero(sum<Real>(0, kPackSize<Real>, [&](auto /*at*/) { return spoilt; }));
     }
   }
 
-  // Writes a distribution, its logarithms and the status.
-  void write_distribution(const Number* probs, Mask<Real> several) {
-    const bool precise = job.precise;
+  // Writes probabilities and their logarithms.
+  void write_probs(const Number* probs) {
     write(kProbs, [=](auto at) CTMC_LAMBDA { return rounded(at(probs)); });
-    write(kLogProbs, [=, of_zero = packed(largest_mask)](auto at) CTMC_LAMBDA {
-      const auto log = logarithm(at(probs), precise);
-      return kPlain<Number> ? log : select(is_zero(at(probs)), of_zero, log);
-    });
-    const Real status = where(several, constant<Real>(static_cast<int>(Status::kNotUnique)));
-    write_one(kStatus, status, static_cast<int>(Status::kInvalidInput));
+    write(kLogProbs,
+          [=, precise = job.precise, of_zero = packed(largest_mask)](auto at) CTMC_LAMBDA {
+            const auto log = logarithm(at(probs), precise);
+            return kPlain<Number> ? log : select(vanishes(at(probs)), of_zero, log);
+          });
+  }
+
+  // The status is `OK`, but for `status` where it `applies`, and for the invalid rows.
+  void write_status(Status status, Mask<Real> applies) {
+    write_one(kStatus, where(applies, constant<Real>(static_cast<int>(status))),
+              static_cast<int>(Status::kInvalidInput));
+  }
+
+  // Whether the masks, which were taken for 0, could have moved a chain that is that slow.
+  Mask<Real> masks_matter(Number time) const {
+    constexpr double margin = 64;
+    if constexpr (kPlain<Number>) return everywhere<Real>(false);
+    return logarithm(time, false) + largest_mask > constant<Real>(-margin);
   }
 
   void write_one(Name name, Real value, double invalid) {
@@ -109,18 +127,41 @@ class Rows {
     const auto shift = packed(d_total);
     write_tangent(kProbs, [=](auto at) CTMC_LAMBDA { return at(d_probs) - at(probs) * shift; });
     write_tangent(kLogProbs, [=](auto at) CTMC_LAMBDA {
-      return where(!is_zero(at(probs)), at(d_probs) * reciprocal(at(probs)) - shift);
+      return where(!vanishes(at(probs)), at(d_probs) * reciprocal(at(probs)) - shift);
     });
   }
 
   // Reads ∂L/∂probs, through the logarithms too.
   void vjp_distribution(const Number* probs, Number* d_probs, Index width) {
     read(job.tangent[kProbs], d_probs, width);
+    add_by_logs(probs, d_probs, width);
+  }
+
+  void add_by_logs(const Number* probs, Number* d_probs, Index width) {
     if (!job.tangent[kLogProbs]) return;
     const Real* by_log = read(job.tangent[kLogProbs], width);
     assign(d_probs, 0, width, [=](auto at) CTMC_LAMBDA {
       const auto p = at(probs);
-      return at(d_probs) + where(!is_zero(p), as<Number>(at(by_log)) * reciprocal(p));
+      return at(d_probs) + where(!vanishes(p), as<Number>(at(by_log)) * reciprocal(p));
+    });
+  }
+
+  // The same three for a state of occupancies, each of which is counted in its own unit.
+  void write_state(const Number* state) {
+    write(kState, [=](auto at) { return where(!is_zero(at(state)), constant<Pack<Real>>(1)); }, 0);
+  }
+
+  void jvp_state(const Number* state, const Number* d_state, Number d_total) {
+    write_tangent(kState, [=, shift = packed(d_total)](auto at) CTMC_LAMBDA {
+      return at(d_state) * reciprocal(unit_of(at(state))) - where(!is_zero(at(state)), shift);
+    });
+  }
+
+  // It adds to `d_state`.
+  void vjp_state(const Number* state, Number* d_state, Index width) {
+    if (!job.tangent[kState]) return;
+    assign(d_state, 0, width, [=, given = read(job.tangent[kState], width)](auto at) CTMC_LAMBDA {
+      return at(d_state) + as<Number>(at(given)) * reciprocal(unit_of(at(state)));
     });
   }
 

@@ -11,10 +11,12 @@ class Scaled {
 
  public:
   // Its value goes to `values`. With neither field it is 1.
-  Scaled(Rows<Number>& rows, Scratch& scratch, Name factor, Name log, Number* values, Index width)
+  Scaled(Rows<Number>& rows, Scratch& scratch, Name factor, Name log, Name forcing, Number* values,
+         Index width)
       : rows_(rows),
         factor_(factor),
         log_(log),
+        forcing_(forcing),
         has_factor_(rows.job.value[factor]),
         has_log_(rows.job.value[log]),
         width_(width),
@@ -56,9 +58,10 @@ class Scaled {
       const auto illegal = [=](auto at)
                                CTMC_LAMBDA { return !(at(logs) < infinity<Pack<Real>>()); };
       rows_.good &= !anywhere<Real>(0, width_, illegal);
-      const Real top = keeps_scale ? Real{} : largest<Real>(0, width_, entries(logs));
+      top_ = keeps_scale ? Real{} : largest<Real>(0, width_, entries(logs));
+      top_ = where(top_ > -infinity<Real>(), top_);
       const double resolution = log_ == kLogWeights ? kResolutionOfWeights : kResolution;
-      const auto exp = rows_.exponential(logs, 0, width_, top, resolution);
+      const auto exp = rows_.exponential(logs, 0, width_, top_, resolution);
       if (has_factor_) {
         assign(units_, 0, width_, [&](auto at) CTMC_LAMBDA { return exp(at(logs)); });
         assign(values, 0, width_, [&](auto at) { return lasting_product(at(values), at(units_)); });
@@ -69,17 +72,35 @@ class Scaled {
     return larger(total, constant<Real>(1));
   }
 
-  // Writes the tangents of the two fields, given that of the values.
+  // The values are the given ones times `top_value() · e^−top()`.
+  Real top() const { return top_; }
+  Number top_value() const {
+    return has_log_ ? Exponential<Number>(top_, rows_.job.precise, kResolution)(top_)
+                    : one<Number>();
+  }
+
+  // x times the derivative of the values by their coefficients. See derivative.py.
+  template <class Place>
+  CTMC_INLINE Pack<Number> by_coefficient(Place at, Pack<Number> x) const {
+    if (!has_log_) return x;
+    const Pack<Number> unit = at(has_factor_ ? units_ : values_);
+    return where(!is_zero(unit), x * unit);
+  }
+
+  // Writes the cotangents of the two fields, or else of the forcing, given that of the values.
   void vjp(const Number* d) {
+    const auto by_factor = [&](auto at) CTMC_LAMBDA { return by_coefficient(at, at(d)); };
     rows_.write_tangent(log_, [&](auto at) CTMC_LAMBDA { return at(d) * at(values_); });
-    rows_.write_tangent(factor_,
-                        [&](auto at) CTMC_LAMBDA { return has_log_ ? at(d) * at(units_) : at(d); });
+    rows_.write_tangent(rows_.job.forced() ? forcing_ : factor_, by_factor);
   }
 
   // The transpose.
   void jvp(Number* d) {
-    rows_.read(rows_.job.tangent[factor_], d, width_);
-    if (has_log_ && has_factor_) assign(d, 0, width_, [&](auto at) { return at(d) * at(units_); });
+    const Field& by_factor = rows_.job.tangent[rows_.job.forced() ? forcing_ : factor_];
+    rows_.read(by_factor, d, width_);
+    if (by_factor && has_log_) {
+      assign(d, 0, width_, [&](auto at) CTMC_LAMBDA { return by_coefficient(at, at(d)); });
+    }
     if (!rows_.job.tangent[log_]) return;
     const Real* d_logs = rows_.read(rows_.job.tangent[log_], width_);
     assign(d, 0, width_, [&](auto at) CTMC_LAMBDA {
@@ -89,12 +110,13 @@ class Scaled {
 
  private:
   Rows<Number>& rows_;
-  const Name factor_, log_;
+  const Name factor_, log_, forcing_;
   const bool has_factor_, has_log_;
   const Index width_;
   Number* const values_;
   Real* const logs_;
   Number* const units_;  // e^log
+  Real top_{};
 };
 
 }  // namespace ctmc

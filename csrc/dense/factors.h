@@ -1,22 +1,15 @@
-// The elimination of Grassmann, Taksar and Heyman, and the four sweeps that use its factors.
+// The factors of a chain's generator, and the sweeps that solve with them. panels.h defines s_k,
+// P_kj and q_ik. `Fronts` has the same interface, for large chains. Vectors are by position.
 //
-// To eliminate state k is to reroute what flows into it straight to where it would go next:
-//
-//     s_k = Σ_j q_kj,    P_kj = q_kj / s_k,    q_ij += q_ik P_kj,
-//
-// over the states i and j that remain. The outflow s_k is summed from the row, never read from a
-// diagonal, so nothing is subtracted. A state with no outflow at its turn is the *root* of a closed
-// class, and is given a unit rate to the sink. Vectors are indexed by position.
+//     xQ = −div f    is    `reroute`, and then `solve_triangular`;
+//     Qh = −r        is    `solve_transposed`, and then `differences`, or `propagate` for h itself.
 #pragma once
 
 #include "batch/job.h"
 #include "batch/scratch.h"
-#include "vectors/product.h"
+#include "dense/panels.h"
 
 namespace ctmc {
-
-// Whether a sweep solves for the roots as for any state, or keeps them at 0.
-enum class Roots : std::uint8_t { kFree, kFixed };
 
 template <class Number>
 class Factors {
@@ -31,7 +24,7 @@ class Factors {
         core_{slots, plan.stride} {}
 
   Number* const slots;    // the rates, and after `eliminate` each P_kj and q_ik
-  Number* const holding;  // 1 / s_k
+  Number* const holding;  // 1 / s_k. Setting it to 0 keeps that state at 0 in the sweeps.
   Mask<Real>* const root;
 
   // The slots of the rates from a position to the sink, and from the sink to it.
@@ -43,21 +36,22 @@ class Factors {
     root[0] = everywhere<Real>(false);
     forwards([&](const Step& step) CTMC_LAMBDA {
       const Number* jumps = slots + step.out;
-      pivot(step.position, slots + step.out, step.links);
+      pivot(slots + step.out, step.links, holding[step.position], root[step.position]);
       for (Index i = kFirstRow; i < step.links; i++) {
         const Number rate = slots[step.in + i];
         const std::int32_t* detour = step.detour + i * step.links;
         for (Index j = 0; j < step.links; j++) slots[detour[j]] += rate * jumps[j];
       }
     });
-    eliminate_rows(1, plan_.core);
-    if constexpr (kFirstRow == 0) update_panel(0, 1, 1, plan_.core);
+    const Panels panels(core_, 0, holding, root, [](auto... parts) { add_product(parts...); });
+    panels.eliminate_rows(1, plan_.core);
+    if constexpr (kFirstRow == 0) panels.update_panel(0, 1, 1, plan_.core);
   }
 
   // x_k ← (x_k + Σ_i x_i q_ik) / s_k. It turns each state's inflow from none into its occupancy.
-  void solve_triangular(Number* x, Roots roots = Roots::kFree) const {
+  void solve_triangular(Number* x) const {
     for (Index i = kFirstRow; i < plan_.core; i++) {
-      x[i] *= stay(i, roots);
+      x[i] *= holding[i];
       add_scaled(x + i + 1, plan_.core - i - 1, x[i], core_[i] + i + 1);
     }
     backwards([&](const Step& step) CTMC_LAMBDA {
@@ -65,26 +59,48 @@ class Factors {
       for (Index i = kFirstRow; i < step.links; i++) {
         inflow += x[step.neighbour[i]] * slots[step.in + i];
       }
-      x[step.position] = inflow * stay(step.position, roots);
+      x[step.position] = inflow * holding[step.position];
     });
   }
 
   // The transpose. It turns rates of reward into what each state earns before it reaches one that
   // outlasts it.
-  void solve_transposed(Number* reward, Roots roots = Roots::kFree) const {
+  void solve_transposed(Number* reward) const {
     forwards([&](const Step& step) CTMC_LAMBDA {
-      const Number earned = reward[step.position] * stay(step.position, roots);
+      const Number earned = reward[step.position] * holding[step.position];
       reward[step.position] = earned;
       for (Index i = 1; i < step.links; i++)
         reward[step.neighbour[i]] += slots[step.in + i] * earned;
     });
     for (Index i = plan_.core - 1; i > 0; i--) {
       const Number later = dot(core_[i] + i + 1, reward + i + 1, plan_.core - i - 1);
-      reward[i] = (reward[i] + later) * stay(i, roots);
+      reward[i] = (reward[i] + later) * holding[i];
     }
   }
 
-  // For h_k = earned_k + Σ_j P_kj h_j, fills the slot of each i and k with D_ik = h_k − h_i:
+  // h_k = earned_k + Σ_j P_kj h_j, in place. It is what each state earns before the sink.
+  void propagate(Number* h) const {
+    h[0] = Number{};
+    for (Index k = 1; k < plan_.core; k++) h[k] += dot(core_[k], h, k);
+    backwards([&](const Step& step) CTMC_LAMBDA {
+      for (Index j = 1; j < step.links; j++) {
+        h[step.position] += slots[step.out + j] * h[step.neighbour[j]];
+      }
+    });
+  }
+
+  // The transpose. It turns start masses into each state's inflow at its turn.
+  void propagate_transposed(Number* mass) const {
+    forwards([&](const Step& step) CTMC_LAMBDA {
+      for (Index j = 1; j < step.links; j++) {
+        mass[step.neighbour[j]] += mass[step.position] * slots[step.out + j];
+      }
+    });
+    for (Index k = plan_.core - 1; k > 0; k--) add_scaled(mass, k, mass[k], core_[k]);
+    mass[0] = Number{};
+  }
+
+  // For that h, fills the slot of each i and k with D_ik = h_k − h_i:
   //
   //     D_ik = earned_k + Σ_j P_kj D_ij.
   //
@@ -134,11 +150,12 @@ class Factors {
     inflow[0] = Number{};
   }
 
+  // Whether the first root will do for a derivative by the rates. See `Chain::prepare_tangents`.
+  static bool any_root_serves(const ChainPlan& /*plan*/, const Number* /*rates*/) { return false; }
+
  private:
   // The sink's row is the start distribution, which only wide numbers need.
   static constexpr Index kFirstRow = kPlain<Number> ? 1 : 0;
-  // Up to this many states of the core go one by one, and not by matrix products.
-  static constexpr Index kPanel = 4;
 
   struct Step {
     Index position, links;
@@ -146,10 +163,6 @@ class Factors {
     const std::int32_t* neighbour;
     const std::int32_t* detour;
   };
-
-  CTMC_INLINE Number stay(Index k, Roots roots) const {
-    return roots == Roots::kFixed ? where(!root[k], holding[k]) : holding[k];
-  }
 
   CTMC_INLINE Step step_of(Index position) const {
     const Index step = plan_.states() - position, first = plan_.first_link[step];
@@ -176,55 +189,6 @@ class Factors {
       step.detour = detour -= step.links * step.links;
       body(step);
     }
-  }
-
-  // Turns the rates out of a state, the first of which is to the sink, into probabilities.
-  CTMC_INLINE void pivot(Index k, Number* rates, Index count) {
-    const Number outflow = sum<Number>(0, count, entries(rates));
-    root[k] = is_zero(outflow);
-    holding[k] = reciprocal(select(root[k], one<Number>(), outflow));
-    scale(rates, count, holding[k]);
-    rates[0] = select(root[k], one<Number>(), rates[0]);
-  }
-
-  static Index middle(Index low, Index high) {
-    return high - (high - low + kPanel) / (2 * kPanel) * kPanel;
-  }
-
-  // Eliminates the core's states from `low` to `high`, whose rows the later states have reached.
-  void eliminate_rows(Index low, Index high) {
-    if (high - low <= kPanel) {
-      for (Index k = high - 1; k >= low; k--) {
-        pivot(k, core_[k], k);
-        for (Index i = low; i < k; i++) add_scaled(core_[i], k, core_[i][k], core_[k]);
-      }
-      return;
-    }
-    const Index mid = middle(low, high);
-    eliminate_rows(mid, high);
-    update_panel(low, mid, mid, high);
-    add_product(core_.from(low, 0), core_.from(low, mid), core_.from(mid, 0), mid - low, high - mid,
-                mid);
-    eliminate_rows(low, mid);
-  }
-
-  // Finds the rates from the rows `top` to `bottom` into the states `low` to `high`, at their
-  // turns.
-  void update_panel(Index top, Index bottom, Index low, Index high) {
-    if (high - low <= kPanel) {
-      for (Index k = high - 1; k > low; k--) {
-        for (Index j = low; j < k; j++) {
-          const Number jump = core_[k][j];
-          for (Index i = top; i < bottom; i++) core_[i][j] += core_[i][k] * jump;
-        }
-      }
-      return;
-    }
-    const Index mid = middle(low, high);
-    update_panel(top, bottom, mid, high);
-    add_product(core_.from(top, low), core_.from(top, mid), core_.from(mid, low), bottom - top,
-                high - mid, mid - low);
-    update_panel(top, bottom, low, mid);
   }
 
   const ChainPlan& plan_;

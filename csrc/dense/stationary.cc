@@ -6,11 +6,11 @@ namespace ctmc {
 
 namespace {
 template <class Number>
-using Routine = Stationary<Number>;
+using SmallStationary = Stationary<Number>;
 }  // namespace
 
 bool solve_stationary(const Job& job, const Threads& threads) {
-  return solve_batch<Routine>(job, threads, 0, [](Index /*row*/) { return false; });
+  return solve_batch<SmallStationary>(job, threads, 0, [](Index /*row*/) { return false; });
 }
 
 }  // namespace ctmc

@@ -1,9 +1,8 @@
-// `stationary` for one block of rows.
+// `stationary` for one block of rows. Its state is the sink's occupancy, and then each state's.
 #pragma once
 
-#include "batch/scaled.h"
 #include "dense/chain.h"
-#include "dense/conventions.h"
+#include "dense/rates.h"
 
 namespace ctmc {
 
@@ -16,35 +15,36 @@ class Stationary {
       : job_(job),
         plan_(job.chain),
         states_(plan_.states()),
-        rows_(job, scratch, std::max(plan_.edges(), states_)),
+        rows_(job, scratch, std::max(plan_.edges(), states_ + 1)),
         chain_(job, scratch),
-        probs_(scratch.array<Number>(states_)),
-        by_state_(scratch.array<Number>(states_)),
-        in_(scratch.array<Number>(plan_.positions())),
-        out_(scratch.array<Number>(plan_.positions())),
+        state_(scratch.array<Number>(states_ + 1)),
+        d_state_(scratch.array<Number>(states_ + 1)),
+        probs_(state_ + 1),
+        d_probs_(d_state_ + 1),
+        in_(scratch.array<Number>(states_ + 1)),
+        out_(scratch.array<Number>(states_ + 1)),
         d_rates_(scratch.array<Number>(job.mode == Mode::kValue ? 0 : plan_.edges())),
-        rates_(rows_, scratch, kValues, kLogs, chain_.rates, plan_.edges()),
-        initial_(rows_, scratch, kInitial, kLogInitial, scratch.array<Number>(states_), states_),
-        conventions_(job, scratch, rates_) {}
+        rates_(rows_, scratch, chain_.rates),
+        initial_(rows_, scratch, kInitial, kLogInitial, kStartForcing,
+                 scratch.array<Number>(states_), states_) {}
 
   // Returns which rows are done.
   Mask<Real> operator()(Block block) {
     rows_.begin(block);
-    rates_.load();
-    rows_.good &= conventions_.hold();
-    each_loop([&](Index edge) { rates_.ignore(edge); });
-    const Real unit = rates_.finish();
+    const Real unit = rates_.read();
     if (!kPlain<Number> || job_.value[kInitial] || job_.value[kLogInitial]) read_start();
 
     chain_.solve();
     if constexpr (kPlain<Number>) rows_.good &= chain_.is_sound(unit);
     if (rows_.hopeless()) return rows_.done();
-    by_state(chain_.occupancy, probs_);
-    if (job_.tangent[kValues]) chain_.root_at_likeliest();
-    if (job_.mode == Mode::kJvp) jvp();
-    if (job_.mode == Mode::kVjp) vjp();
-    rows_.write_distribution(probs_, chain_.several() | chain_.is_moved_by(rows_.largest_mask));
-    if (job_.value[kResidual]) rows_.write_one(kResidual, residual(), Limits<double>::quiet_NaN());
+    state_[0] = chain_.occupancy[0];
+    by_state(plan_, chain_.occupancy, probs_);
+    if (job_.mode == Mode::kValue) {
+      write();
+    } else {
+      chain_.prepare_tangents(job_.by_values());
+      job_.mode == Mode::kJvp ? jvp() : vjp();
+    }
     return rows_.done();
   }
 
@@ -53,28 +53,39 @@ class Stationary {
     initial_.load();
     initial_.finish();
     rows_.good &= !is_zero(sum<Number>(0, states_, entries(initial_.values())));
-    by_position(initial_.values(), chain_.start);
+    by_position(plan_, initial_.values(), chain_.start);
+  }
+
+  void write() {
+    rows_.write_probs(probs_);
+    rows_.write_state(state_);
+    rows_.write_status(Status::kNotUnique, chain_.several() | rows_.masks_matter(chain_.slowest()));
+    if (job_.value[kResidual]) rows_.write_one(kResidual, residual(), Limits<double>::quiet_NaN());
   }
 
   void jvp() {
     rates_.jvp(d_rates_);
-    initial_.jvp(by_state_);
-    by_position(by_state_, in_);
+    initial_.jvp(d_probs_);
+    by_position(plan_, d_probs_, in_);
     chain_.jvp(d_rates_, in_, out_);
-    by_state(out_, by_state_);
-    rows_.jvp_distribution(probs_, by_state_, sum<Number>(0, states_, entries(by_state_)));
-    rows_.write_tangent(kResidual, [](auto /*at*/) { return Pack<Number>{}; });
+    d_state_[0] = Number{};
+    by_state(plan_, out_, d_probs_);
+    const Number d_total = sum<Number>(0, states_, entries(d_probs_));
+    rows_.jvp_distribution(probs_, d_probs_, d_total);
+    rows_.jvp_state(state_, d_state_, d_total);
   }
 
   void vjp() {
-    rows_.vjp_distribution(probs_, by_state_, states_);
-    const auto mean = packed(dot(probs_, by_state_, states_));
-    assign(by_state_, 0, states_, [&](auto at) CTMC_LAMBDA { return at(by_state_) - mean; });
-    by_position(by_state_, in_);
+    d_state_[0] = Number{};
+    rows_.vjp_distribution(probs_, d_probs_, states_);
+    rows_.vjp_state(state_, d_state_, states_ + 1);
+    const auto mean = packed(dot(state_, d_state_, states_ + 1));
+    assign(d_probs_, 0, states_, [&](auto at) CTMC_LAMBDA { return at(d_probs_) - mean; });
+    by_position(plan_, d_probs_, in_);
     chain_.vjp(in_, d_rates_);
     rates_.vjp(d_rates_);
-    by_state(in_, by_state_);
-    initial_.vjp(by_state_);
+    by_state(plan_, in_, d_probs_);
+    initial_.vjp(d_probs_);
   }
 
   // ‖πQ‖₁ over the total flow.
@@ -84,13 +95,15 @@ class Stationary {
     fill(out_, plan_.positions());
     if (plan_.dense) {
       for (Index i = 1; i <= states_; i++, rates += states_) {
-        add_scaled(in_ + 1, states_, mass[i], rates);
-        out_[i] = mass[i] * sum<Number>(0, states_, entries(rates));
+        const Number own = where(!vanishes(mass[i]), mass[i]);
+        add_scaled(in_ + 1, states_, own, rates);
+        out_[i] = own * sum<Number>(0, states_, entries(rates));
       }
     } else {
-      chain_.each_edge([&](Index edge, Index source, Index target, Index /*slot*/) {
-        in_[target] += mass[source] * rates[edge];
-        out_[source] += mass[source] * rates[edge];
+      each_edge(plan_, [&](Index edge, Index source, Index target, Index /*slot*/) {
+        const Number flow = where(!vanishes(mass[source]), mass[source]) * rates[edge];
+        in_[target] += flow;
+        out_[source] += flow;
       });
     }
     const auto share = packed(reciprocal(sum<Number>(0, plan_.positions(), entries(out_))));
@@ -99,32 +112,17 @@ class Stationary {
     });
   }
 
-  template <class Body>
-  void each_loop(Body body) const {
-    for (Index edge = 0; edge < plan_.edges(); edge += plan_.dense ? states_ + 1 : 1) {
-      if (plan_.dense || plan_.edge_slot[edge] == 0) body(edge);
-    }
-  }
-
-  void by_state(const Number* from, Number* to) const {
-    for (Index i = 0; i < states_; i++) to[i] = from[plan_.position[i]];
-  }
-
-  void by_position(const Number* from, Number* to) const {
-    to[0] = Number{};
-    for (Index i = 0; i < states_; i++) to[plan_.position[i]] = from[i];
-  }
-
   const Job& job_;
   const ChainPlan& plan_;
   const Index states_;
   Rows<Number> rows_;
   Chain<Number, Elimination> chain_;
-  Number *const probs_, *const by_state_;
-  Number *const in_, *const out_;  // by position
+  Number *const state_, *const d_state_;
+  Number *const probs_, *const d_probs_;  // within those two
+  Number *const in_, *const out_;         // by position
   Number* const d_rates_;
-  Scaled<Number> rates_, initial_;
-  Conventions<Number> conventions_;
+  Rates<Number> rates_;
+  Scaled<Number> initial_;
 };
 
 }  // namespace ctmc

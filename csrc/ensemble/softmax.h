@@ -8,6 +8,20 @@
 
 namespace ctmc {
 
+// Whether a row's first few logits are already so far apart that float32 is likely to underflow.
+inline bool is_overconfident(const Job& job, Index row) {
+  if (!job.value[kLogs] || job.value[kTemperature] || job.value[kCovered]) return false;
+  const Part& part = job.value[kLogs].parts.front();
+  const float* logits = static_cast<const float*>(part.data) + row * part.width;
+  const Index count = std::min({Index{16}, part.width, job.ensemble.first_column(1)});
+  bool found = false;
+  each<float>(0, count, [&](auto at) CTMC_LAMBDA {
+    const auto gap = at.only(magnitude(at(logits) - logits[0]));
+    found |= any(where(gap < infinity<Lanes<float>>(), gap) > 48);
+  });
+  return found;
+}
+
 template <class Number>
 class Softmax {
   using Real = RealIn<Number>;
@@ -25,7 +39,8 @@ class Softmax {
         inverse_temperature_(scratch.array<Real>(plan_.classifiers())),
         d_temperature_(scratch.array<Number>(plan_.classifiers())),
         units_(scratch.array<Number>(of_probs_ && job_.value[kBias] ? columns_ : 0)),
-        odds(reuse(given_, !job_.tangent[kTemperature], scratch)),
+        log_shift_(scratch.array<Shift>(plan_.multiplies() ? plan_.classifiers() : 0)),
+        odds(reuse(given_, !job_.tangent[kTemperature] && !plan_.multiplies(), scratch)),
         tangents(reuse(odds, job_.mode != Mode::kJvp && !of_probs_, scratch)),
         mass(mass),
         per_total(scratch.array<Number>(plan_.classifiers())),
@@ -49,7 +64,6 @@ class Softmax {
     if (job_.value[kTemperature]) read_temperature();
     Lookahead ahead = rows_.lookahead(outputs);
     Real unit = constant<Real>(1);
-    fill(mass, plan_.cells());
     for (Index k = 0, loaded = 0; k < plan_.classifiers(); k++) {
       // A little at a time, so that it is still in the first cache when its turn comes.
       if (const Index wanted = plan_.first_column(k + 1); wanted > loaded) {
@@ -57,14 +71,11 @@ class Softmax {
         load(outputs, std::exchange(loaded, end), end);
       }
       if (job_.value[kTemperature]) temper(k);
-      const Real masks_before = rows_.largest_mask;
       usable[k] = of_probs_ ? read_probs(k, ahead) : read_logits(k, ahead);
-      if (plan_.hard) rows_.largest_mask = masks_before;
-      add_cells(k);
       const Index first = plan_.first_cell[k], cells = plan_.first_cell[k + 1] - first;
-      Number total = sum<Number>(0, cells, entries(mass + first));
+      Number total = add_cells(k);
       usable[k] &= mantissa_of(total) > Real{};
-      if (plan_.hard || any(!usable[k])) total = overrule(k, total);
+      if (any(!usable[k]) || (plan_.hard && any(rounded(total) > 1))) total = overrule(k);
       per_total[k] = reciprocal(total);
       scale(mass + first, cells, per_total[k]);
       unit = larger(unit, rounded(per_total[k]));
@@ -75,14 +86,45 @@ class Softmax {
     return unit;
   }
 
+  // Calls `body(log_probs)`, where `log_probs(at)` gives the logarithms of k's probabilities.
+  template <class Body>
+  CTMC_INLINE void with_log_probs(Index k, Body body) const {
+    if constexpr (kPlain<Number>) {
+      if (!of_probs_) {
+        const Real* logits = job_.value[kBias] ? bias_ : given_;
+        const auto top = packed(log_shift_[k].top);
+        const auto of_top = packed(logarithm(log_shift_[k].odds * per_total[k], job_.precise));
+        return body([=](auto at) CTMC_LAMBDA { return (at(logits) - top) + of_top; });
+      }
+    }
+    body([this, by = packed(per_total[k]), precise = job_.precise](auto at)
+             CTMC_LAMBDA { return logarithm(at(odds) * by, precise); });
+  }
+
+  // Whether no underflow or overflow has spoilt those logarithms.
+  Mask<Real> has_sound_logs(Index k) const {
+    if constexpr (kPlain<Number>) {
+      if (!of_probs_) return magnitude(log_shift_[k].top) < constant<Real>(1e30);
+      return !anywhere<Real>(plan_.first_column(k), plan_.first_column(k + 1), [&](auto at) {
+        return (at(odds) < kHeadroom<Real>)&!is_zero(at(odds));
+      });
+    }
+    return everywhere<Real>(true);
+  }
+
+  // Whether the odds have tangents.
+  bool moves() const {
+    return job_.tangent[main()] || job_.tangent[kTemperature] || job_.tangent[kBias];
+  }
+
   // Reads the inputs' tangents, and gives the odds' in `tangents`.
   void jvp() {
-    rows_.read(job_.tangent[of_probs_ ? kValues : kLogs], tangents, columns_);
+    rows_.read(job_.tangent[main()], tangents, columns_);
+    if (!moves()) return;
     rows_.read(job_.tangent[kTemperature], d_temperature_, plan_.classifiers());
     const Real* d_bias = job_.tangent[kBias] ? rows_.read(job_.tangent[kBias], columns_) : nullptr;
     for (Index k = 0; k < plan_.classifiers(); k++) {
-      const auto inverse =
-          packed(as<Number>(job_.value[kTemperature] ? inverse_temperature_[k] : Real{} + 1));
+      const auto inverse = packed(as<Number>(tempers() ? inverse_temperature_[k] : Real{} + 1));
       const auto d_temperature = packed(d_temperature_[k]);
       const auto counted = packed_mask<Real>(usable[k]);
       assign(tangents, plan_.first_column(k), plan_.first_column(k + 1), [&](auto at) CTMC_LAMBDA {
@@ -124,21 +166,30 @@ class Softmax {
     rows_.write_tangent(kTemperature, entries(d_temperature_));
     if (of_probs_) {
       rows_.write_tangent(kBias, [&](auto at) { return at(tangents) * at(odds); });
-      rows_.write_tangent(kValues, [&](auto at) { return by_probs(at, at(tangents)); });
+      rows_.write_tangent(main(), [&](auto at) { return by_probs(at, at(tangents)); });
       return;
     }
     rows_.write_tangent(kBias, entries(tangents));
-    for (Index k = 0; job_.value[kTemperature] && k < plan_.classifiers(); k++) {
+    for (Index k = 0; tempers() && k < plan_.classifiers(); k++) {
       const Index first = plan_.first_column(k);
       scale(tangents + first, plan_.first_column(k + 1) - first,
             as<Number>(inverse_temperature_[k]));
     }
-    rows_.write_tangent(kLogs, entries(tangents));
+    rows_.write_tangent(main(), entries(tangents));
   }
 
  private:
   // Within 2% of 1, with a little to spare for the rounding of the sum.
   static constexpr double kSumTolerance = 0.02001;
+
+  struct Shift {
+    Real top;     // the largest logit
+    Number odds;  // of that logit
+  };
+
+  // The field whose tangent is by column. A forcing acts after the temperature.
+  Name main() const { return job_.forced() ? kForcing : of_probs_ ? kValues : kLogs; }
+  bool tempers() const { return job_.value[kTemperature] && !job_.forced(); }
 
   // An array of the columns. It is one that exists, if that will be `free`, to stay in the cache.
   template <class T>
@@ -189,13 +240,30 @@ class Softmax {
     });
   }
 
-  // Adds up the odds of each of a classifier's cells.
-  CTMC_INLINE void add_cells(Index k) {
+  // Adds up the odds of each of a classifier's cells, and returns their total.
+  CTMC_INLINE Number add_cells(Index k) {
     const Number* from = odds;
-    Number* totals = mass;
-    each_run(k, [=](Index column, Index width, Index /*first_class*/, Index cell) CTMC_LAMBDA {
-      totals[cell] += sum<Number>(column, column + width, entries(from));
+    Number *totals = mass, total{};
+    const Index first = plan_.first_cell[k], cells = plan_.first_cell[k + 1] - first;
+    const bool one_run_each = cells == plan_.first_run[k + 1] - plan_.first_run[k];
+    if (!one_run_each) fill(totals + first, cells);
+    each_run(k, [&](Index column, Index width, Index /*first_class*/, Index cell) CTMC_LAMBDA {
+      const Number part = sum<Number>(column, column + width, entries(from));
+      totals[cell] = one_run_each ? part : totals[cell] + part;
+      total += part;
     });
+    return total;
+  }
+
+  // Odds of 1 for the largest scores and 0 for the rest. A NaN stays.
+  Mask<Real> mark_top(Index begin, Index end, const Real* scores, Lookahead& ahead) {
+    const Real top = largest<Real>(begin, end, entries(scores));
+    assign(odds, begin, end, [&, best = packed(top)](auto at) CTMC_LAMBDA {
+      ahead.advance();
+      const auto score = at(scores);
+      return as<Number>(where(!(score < best), (score - best) + 1));
+    });
+    return magnitude(top) < infinity<Real>();
   }
 
   // The logits plus the bias, less about their largest. The rounding error of each sum is added
@@ -217,8 +285,10 @@ class Softmax {
     const Index begin = plan_.first_column(k), end = plan_.first_column(k + 1);
     const Real* logits = given_;
     if (job_.value[kBias]) logits = add_bias(begin, end);
+    if (plan_.hard) return mark_top(begin, end, logits, ahead);
     const Real top = largest<Real>(begin, end, entries(logits));
     const auto exp = rows_.exponential(logits, begin, end, top);
+    if (plan_.multiplies()) log_shift_[k] = {top, Exponential<Number>(top, job_.precise, 1)(top)};
     Lookahead next = ahead;
     assign_in_fours(odds, begin, end, next, [=](auto at) CTMC_LAMBDA { return exp(at(logits)); });
     ahead = next;
@@ -231,6 +301,11 @@ class Softmax {
     const Real excess = magnitude(sum<Real>(begin, end, entries(probs)) - 1);
     const Mask<Real> legal = (excess <= constant<Real>(kSumTolerance)) &
                              (smallest<Real>(begin, end, entries(probs)) >= Real{});
+    if (plan_.hard) {
+      if (!job_.value[kBias]) return legal & mark_top(begin, end, probs, ahead);
+      assign(bias_, begin, end, [&](auto at) { return at(bias_) + logarithm(at(probs), true); });
+      return legal & mark_top(begin, end, bias_, ahead);
+    }
     if (!job_.value[kBias]) {
       assign(odds, begin, end, [&](auto at) CTMC_LAMBDA {
         ahead.advance();
@@ -248,16 +323,13 @@ class Softmax {
     return legal;
   }
 
-  // The column of a classifier's largest output. A tie goes to the smaller class.
+  // Of a hard classifier's top columns, the one with the smallest class.
   Real top_column(Index k) const {
-    Real top = -infinity<Real>(), top_class = infinity<Real>(), found{};
+    Real top_class = infinity<Real>(), found{};
     each_run(k, [&](Index column, Index width, Index first_class, Index /*cell*/) {
       for (Index j = column; j < column + width; j++) {
-        Real score = given_[j];
-        if (job_.value[kBias]) score = of_probs_ ? logarithm(odds[j], true) : bias_[j];
         const Real own_class = constant<Real>(static_cast<double>(first_class + j - column));
-        const Mask<Real> wins = (score > top) | ((score == top) & (own_class < top_class));
-        top = select(wins, score, top);
+        const Mask<Real> wins = (!is_zero(odds[j])) & (own_class < top_class);
         top_class = select(wins, own_class, top_class);
         found = select(wins, constant<Real>(static_cast<double>(j)), found);
       }
@@ -265,21 +337,18 @@ class Softmax {
     return found;
   }
 
-  // Clears a classifier's odds where it is not usable, and makes them hard if they are to be.
-  Number overrule(Index k, Number total) {
-    const Real top = plan_.hard ? top_column(k) : Real{};
+  // Clears a classifier's odds where it is not usable, and breaks a hard one's ties.
+  Number overrule(Index k) {
+    const auto top = packed(plan_.hard ? top_column(k) : Real{});
     const auto kept = packed_mask<Real>(usable[k]);
     const Index begin = plan_.first_column(k), end = plan_.first_column(k + 1);
     if (of_probs_ && job_.value[kBias]) {
       assign(units_, begin, end, [&](auto at) { return where(kept, at(units_)); });
     }
-    fill(mass + plan_.first_cell[k], plan_.first_cell[k + 1] - plan_.first_cell[k]);
     assign(odds, begin, end, [&](auto at) CTMC_LAMBDA {
-      const auto chosen = at.template indices<Real>() == packed(top);
-      return where(kept, plan_.hard ? where(chosen, one<Pack<Number>>()) : at(odds));
+      return where(plan_.hard ? kept & (at.template indices<Real>() == top) : kept, at(odds));
     });
-    add_cells(k);
-    return where(usable[k], plan_.hard ? one<Number>() : total);
+    return add_cells(k);
   }
 
   // A tempered logit, or 0 if it is so low that it cannot matter.
@@ -304,6 +373,7 @@ class Softmax {
   Real* const inverse_temperature_;                   // 1 / temperature
   Number* const d_temperature_;
   Number* const units_;  // e^bias
+  Shift* const log_shift_;
 
  public:
   Number *const odds, *const tangents;  // by column

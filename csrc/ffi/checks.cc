@@ -57,14 +57,23 @@ class TableReader {
 
 Index last(Table starts) { return starts[starts.size - 1]; }
 
+// Every plan begins with these.
+Job read_options(TableReader& reader) {
+  const Table options = reader.next(4, 0, INT32_MAX);
+  Job job;
+  job.by_lanes = options[0] != 0;
+  job.long_sums = options[1] != 0;
+  job.timed = options[2] != 0;
+  job.answers = options[3];
+  return job;
+}
+
 ChainPlan read_chain(TableReader& reader) {
   ChainPlan plan;
-  const Table sizes = reader.next(5, 0, kLargestCore);
-  plan.by_lanes = sizes[0] != 0;
-  plan.dense = sizes[1] != 0;
-  plan.long_sums = sizes[2] != 0;
-  plan.core = sizes[3];
-  plan.stride = sizes[4];
+  const Table sizes = reader.next(3, 0, kLargestCore);
+  plan.dense = sizes[0] != 0;
+  plan.core = sizes[1];
+  plan.stride = sizes[2];
   require(plan.core >= 2 && plan.stride >= plan.core, "the core of the plan has no room");
   plan.first_link = reader.starts();
   require(!plan.dense || plan.steps() == 0, "a dense plan has steps");
@@ -83,17 +92,24 @@ ChainPlan read_chain(TableReader& reader) {
   return plan;
 }
 
-EnsemblePlan read_ensemble(TableReader& reader, const ChainPlan& chain) {
+EnsemblePlan read_ensemble(TableReader& reader) {
   EnsemblePlan plan;
-  plan.hard = reader.next(1, 0, 2)[0] != 0;
+  const Table sizes = reader.next(3, 0, INT32_MAX);
+  require(sizes[0] <= static_cast<Index>(Rule::kMProd), "the rule is unknown");
+  plan.rule = static_cast<Rule>(sizes[0]);
+  plan.hard = sizes[1] != 0;
+  plan.positions = sizes[2];
   plan.first_run = reader.starts();
   plan.first_cell = reader.starts();
   plan.run_column = reader.starts();
-  const Index runs = last(plan.first_run), atoms = chain.states() - plan.classifiers();
+  const Index runs = last(plan.first_run);
   require(runs > 0 && plan.first_cell.size == plan.first_run.size &&
-              plan.run_column.size == runs + 1 && !chain.dense && chain.edges() == 2 * plan.cells(),
-          "the classifiers of the plan do not match its chain");
-  plan.class_atom = reader.next(0, atoms);
+              plan.run_column.size == runs + 1 &&
+              plan.positions <= 1 + plan.cells() + plan.classifiers(),
+          "the tables of the classifiers do not match");
+  plan.classifier = reader.next(plan.classifiers(), 1, plan.positions);
+  plan.cell_atom = reader.next(plan.cells(), 1, plan.positions);
+  plan.class_atom = reader.next(1, plan.positions);
   plan.run_class = reader.next(runs, 0, plan.classes());
   plan.run_cell = reader.next(runs, 0, plan.cells());
   bool fits = true;
@@ -105,7 +121,8 @@ EnsemblePlan read_ensemble(TableReader& reader, const ChainPlan& chain) {
 }
 
 // With no fronts, the plan is the edges alone.
-ChainPlan read_fronts(TableReader& reader, Index states) {
+ChainPlan read_fronts(TableReader& reader) {
+  const Index states = reader.next(1, 1, INT32_MAX)[0];
   ChainPlan plan;
   FrontPlan& fronts = plan.fronts;
   fronts.first_pivot = reader.starts();
@@ -165,63 +182,87 @@ void add_arrays(Job& job, Index mode, const std::vector<Array>& arrays, const Wi
     const auto& parts = job.value[name].parts;
     require(parts.empty() || parts.back().first + parts.back().width == widths[name],
             "an array has the wrong width");
-    require(name >= kProbs || job.value[name] || !job.tangent[name], "a tangent has no input");
+    require(name >= kForcing || !job.tangent[name] || (job.value[name] && !job.forced()),
+            "a tangent has no input, or comes with a forcing");
+    require(name < kForcing || name >= kProbs || !job.value[name], "a forcing is no tangent");
   }
   require(job.value[kValues] || job.value[kLogs], "the main input is missing");
 }
 
-Widths common_widths(Index inputs, Index outputs) {
+Widths common_widths(Index edges, Index states, Index outputs) {
   Widths widths;
   widths.fill(kNotTaken);
-  widths[kValues] = widths[kLogs] = inputs;
-  widths[kInitial] = widths[kLogInitial] = widths[kProbs] = widths[kLogProbs] = outputs;
+  widths[kValues] = widths[kLogs] = edges;
+  widths[kInitial] = widths[kLogInitial] = states;
+  widths[kProbs] = widths[kLogProbs] = outputs;
   widths[kStatus] = 1;
   return widths;
 }
 
-}  // namespace
+bool has(const std::vector<Array>& arrays, Name name) {
+  return std::any_of(arrays.begin(), arrays.end(), [=](const Array& x) { return x.name == name; });
+}
 
-Job stationary_job(Table plan, Index mode, const std::vector<Array>& arrays) {
-  TableReader reader(plan);
-  Job job;
-  job.chain = read_chain(reader);
-  Widths widths = common_widths(job.chain.edges(), job.chain.states());
-  widths[kResidual] = 1;
+// The arrays say which routine it is: targets or times, or else `stationary`.
+Job with_chain_arrays(Job job, Index mode, const std::vector<Array>& arrays) {
+  const Index edges = job.chain.edges(), states = job.chain.states();
+  Widths widths = common_widths(edges, states, job.answers * states);
+  if (has(arrays, kTimes)) {
+    widths[kTimes] = job.answers;
+  } else if (has(arrays, kTargets)) {
+    require(job.answers == 1 || (job.answers > 0 && !job.timed), "there are no sets, or too many");
+    widths[kTargets] = widths[kForcing] = job.answers * states;
+    widths[kState] = job.answers * edges;
+  } else {
+    require(job.answers == 1, "the routine is unknown");
+    widths[kForcing] = edges;
+    widths[kStartForcing] = states;
+    widths[kState] = 1 + states;
+    widths[kResidual] = 1;
+  }
   add_arrays(job, mode, arrays, widths);
   return job;
 }
 
-// The arrays say which routine it is: targets or times, or else `stationary`.
+}  // namespace
+
+Job chain_job(Table plan, Index mode, const std::vector<Array>& arrays) {
+  TableReader reader(plan);
+  Job job = read_options(reader);
+  job.chain = read_chain(reader);
+  require(!has(arrays, kTimes), "the routine is unknown");
+  return with_chain_arrays(job, mode, arrays);
+}
+
 Job fronts_job(Table plan, Index mode, const std::vector<Array>& arrays) {
   TableReader reader(plan);
-  const Table sizes = reader.next(3, 0, INT32_MAX);
-  const Index states = sizes[0], answers = sizes[1];  // for each state
-  require(states > 0, "the chain has no states");
-  Job job;
-  job.timed = sizes[2] != 0;
-  job.chain = read_fronts(reader, states);
-  Widths widths = common_widths(job.chain.edges(), states);
-  widths[kProbs] = widths[kLogProbs] = widths[kTargets] = answers * states;
-  widths[kTimes] = answers;
-  widths[kResidual] = 1;
-  add_arrays(job, mode, arrays, widths);
-  const auto times = job.value[kTimes].parts.size(), targets = job.value[kTargets].parts.size();
-  require(times + targets == 1 || (times + targets == 0 && answers == 1), "the routine is unknown");
-  require(times == 1 || job.chain.fronts.parent.size > 0, "the plan has no fronts");
-  return job;
+  Job job = read_options(reader);
+  job.chain = read_fronts(reader);
+  require(has(arrays, kTimes) || job.chain.fronts.parent.size > 0, "the plan has no fronts");
+  return with_chain_arrays(job, mode, arrays);
 }
 
 Job ensemble_job(Table plan, Index mode, const std::vector<Array>& arrays) {
   TableReader reader(plan);
-  Job job;
-  job.chain = read_chain(reader);
-  job.ensemble = read_ensemble(reader, job.chain);
-  Widths widths = common_widths(job.ensemble.columns(), job.ensemble.classes());
-  widths[kBias] = widths[kCovered] = job.ensemble.columns();
+  Job job = read_options(reader);
+  const EnsemblePlan& ensemble = job.ensemble = read_ensemble(reader);
+  const Index columns = ensemble.columns(), classes = ensemble.classes();
+  Widths widths = common_widths(columns, classes, classes);
+  widths[kBias] = widths[kCovered] = columns;
   widths[kTemperature] = widths[kWeights] = widths[kLogWeights] = widths[kRelevance] =
-      job.ensemble.classifiers();
+      ensemble.classifiers();
   widths[kPrediction] = 1;
+  if (ensemble.rule == Rule::kCtmc) {
+    const ChainPlan& chain = job.chain = read_chain(reader);
+    require(!chain.dense && chain.edges() == 2 * ensemble.cells() &&
+                chain.positions() == ensemble.positions,
+            "the classifiers of the plan do not match its chain");
+    widths[kForcing] = widths[kWeightForcing] = columns;
+    widths[kStartForcing] = classes;
+    widths[kState] = 1 + classes + ensemble.classifiers();
+  }
   add_arrays(job, mode, arrays, widths);
+  require(ensemble.rule == Rule::kCtmc || job.mode == Mode::kValue, "the rule has no derivative");
   require(!job.value[kValues] || !(job.value[kLogs] || job.value[kTemperature]),
           "probabilities come with logits or a temperature");
   return job;

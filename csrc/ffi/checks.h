@@ -17,7 +17,7 @@ struct Array {
 };
 
 // Each throws `std::invalid_argument`, naming what is wrong.
-Job stationary_job(Table plan, Index mode, const std::vector<Array>& arrays);
+Job chain_job(Table plan, Index mode, const std::vector<Array>& arrays);
 Job ensemble_job(Table plan, Index mode, const std::vector<Array>& arrays);
 Job fronts_job(Table plan, Index mode, const std::vector<Array>& arrays);
 

@@ -77,7 +77,15 @@ auto binding() {
       .Attr<Roles>("roles");
 }
 
-constexpr auto kStationary = handle<stationary_job, solve_stationary>;
+bool solve_chain(const Job& job, const Threads& threads) {
+  return (job.value[kTargets] ? solve_hitting : solve_stationary)(job, threads);
+}
+
+bool solve_ensemble(const Job& job, const Threads& threads) {
+  return (job.ensemble.rule == Rule::kCtmc ? solve_ctmc : solve_pooling)(job, threads);
+}
+
+constexpr auto kChain = handle<chain_job, solve_chain>;
 constexpr auto kEnsemble = handle<ensemble_job, solve_ensemble>;
 constexpr auto kFronts = handle<fronts_job, solve_by_fronts>;
 
@@ -86,7 +94,7 @@ constexpr auto kFronts = handle<fronts_job, solve_by_fronts>;
 
 #pragma GCC visibility push(default)
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_stationary, ctmc::kStationary, ctmc::binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_chain, ctmc::kChain, ctmc::binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_ensemble, ctmc::kEnsemble, ctmc::binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_fronts, ctmc::kFronts, ctmc::binding());
 

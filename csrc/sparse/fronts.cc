@@ -6,11 +6,8 @@
 namespace ctmc {
 namespace {
 
-// Up to this many pivots go one by one, and not by matrix products.
-constexpr Index kPanel = 4, kPanelOfDifferences = 16;
+constexpr Index kPanelOfDifferences = 16;
 constexpr Index kLeastSharedProduct = Index{1} << 20;
-
-Index middle(Index low, Index high) { return high - (high - low + kPanel) / (2 * kPanel) * kPanel; }
 
 }  // namespace
 
@@ -45,35 +42,37 @@ void Fronts<Number>::eliminate() {
   root[0] = false;
   climb(slots, [&](const Front& front, Matrix<Number> q) {
     const Index border = front.border;
-    eliminate_rows(front, q, border, front.size());
-    update_panel(q, 0, border, border, front.size());
+    const Panels panels(q, border, holding + front.first, root + front.first,
+                        [this](auto... parts) { this->multiply(parts...); });
+    panels.eliminate_rows(border, front.size());
+    panels.update_panel(0, border, border, front.size());
     multiply(q, q.from(0, border), q.from(border, 0), border, front.pivots, border);
     keep(front, q, slots);
   });
 }
 
 template <class Number>
-void Fronts<Number>::solve_triangular(Number* x, Roots roots) const {
+void Fronts<Number>::solve_triangular(Number* x) const {
   for (const Front& front : tree_.fronts) {
     const Matrix<Number> q = rows(front, slots).from(0, front.border);
     Number* own = x + front.first;
     add_product<Number>({own, 0}, {gather(front, x), 0}, inward(front, slots), 1, front.border,
                         front.pivots);
     for (Index k = 0; k < front.pivots; k++) {
-      own[k] *= stay(front.first + k, roots);
+      own[k] *= holding[front.first + k];
       add_scaled(own + k + 1, front.pivots - k - 1, own[k], q[k] + k + 1);
     }
   }
 }
 
 template <class Number>
-void Fronts<Number>::solve_transposed(Number* reward, Roots roots) const {
+void Fronts<Number>::solve_transposed(Number* reward) const {
   std::for_each(tree_.fronts.rbegin(), tree_.fronts.rend(), [&](const Front& front) {
     const Matrix<Number> q = rows(front, slots).from(0, front.border), in = inward(front, slots);
     Number* own = reward + front.first;
     for (Index k = front.pivots - 1; k >= 0; k--) {
       own[k] += dot(q[k] + k + 1, own + k + 1, front.pivots - k - 1);
-      own[k] *= stay(front.first + k, roots);
+      own[k] *= holding[front.first + k];
     }
     for (Index i = 1; i < front.border; i++) {
       reward[front.neighbour[i]] += dot(in[i], own, front.pivots);
@@ -81,23 +80,21 @@ void Fronts<Number>::solve_transposed(Number* reward, Roots roots) const {
   });
 }
 
-// h_k = earned_k + Σ_j P_kj h_j
 template <class Number>
-void Fronts<Number>::earn(Number* reward) const {
-  solve_transposed(reward);
-  reward[0] = Number{};
+void Fronts<Number>::propagate(Number* h) const {
+  h[0] = Number{};
   for (const Front& front : tree_.fronts) {
-    Number* h = gather(front, reward);
+    Number* local = gather(front, h);
     for (Index k = 0; k < front.pivots; k++) {
       const Index remaining = front.border + k;
-      reward[front.first + k] += dot(rows(front, slots)[k], h, remaining);
-      h[remaining] = reward[front.first + k];
+      h[front.first + k] += dot(rows(front, slots)[k], local, remaining);
+      local[remaining] = h[front.first + k];
     }
   }
 }
 
 template <class Number>
-void Fronts<Number>::occupy(Number* mass) const {
+void Fronts<Number>::propagate_transposed(Number* mass) const {
   std::for_each(tree_.fronts.rbegin(), tree_.fronts.rend(), [&](const Front& front) {
     const Matrix<Number> jumps = rows(front, slots);
     Number* own = mass + front.first;
@@ -107,7 +104,6 @@ void Fronts<Number>::occupy(Number* mass) const {
     for (Index i = 1; i < front.border; i++) mass[front.neighbour[i]] = local_[i];
   });
   mass[0] = Number{};
-  solve_triangular(mass);
 }
 
 template <class Number>
@@ -206,48 +202,6 @@ void Fronts<Number>::keep(const Front& front, Matrix<Number> square, Number* sto
   }
   for (Index k = 0; k < front.pivots; k++) {
     assign(rows(front, store)[k], 0, front.size(), entries(square[front.border + k]));
-  }
-}
-
-// Eliminates the states from `low` to `high`, whose rows the later states have reached.
-template <class Number>
-void Fronts<Number>::eliminate_rows(const Front& front, Matrix<Number> q, Index low, Index high) {
-  if (high - low > kPanel) {
-    const Index mid = middle(low, high);
-    eliminate_rows(front, q, mid, high);
-    update_panel(q, low, mid, mid, high);
-    multiply(q.from(low, 0), q.from(low, mid), q.from(mid, 0), mid - low, high - mid, mid);
-    eliminate_rows(front, q, low, mid);
-    return;
-  }
-  for (Index k = high - 1; k >= low; k--) {
-    const Index position = front.first + k - front.border;
-    const Number outflow = sum<Number>(0, k, entries(q[k]));
-    root[position] = is_zero(outflow);
-    holding[position] = root[position] ? one<Number>() : reciprocal(outflow);
-    scale(q[k], k, holding[position]);
-    if (root[position]) q[k][0] = one<Number>();
-    for (Index i = low; i < k; i++) add_scaled(q[i], k, q[i][k], q[k]);
-  }
-}
-
-// Finds the rates from the rows `top` to `bottom` into the states `low` to `high`, at their turns.
-template <class Number>
-void Fronts<Number>::update_panel(Matrix<Number> q, Index top, Index bottom, Index low,
-                                  Index high) const {
-  if (high - low > kPanel) {
-    const Index mid = middle(low, high);
-    update_panel(q, top, bottom, mid, high);
-    multiply(q.from(top, low), q.from(top, mid), q.from(mid, low), bottom - top, high - mid,
-             mid - low);
-    update_panel(q, top, bottom, low, mid);
-    return;
-  }
-  for (Index k = high - 1; k > low; k--) {
-    for (Index j = low; j < k; j++) {
-      const Number jump = q[k][j];
-      for (Index i = top; i < bottom; i++) q[i][j] += q[i][k] * jump;
-    }
   }
 }
 

@@ -2,7 +2,7 @@
 //
 // A front gathers its pivots' rates and what its children have rerouted into a dense matrix,
 // eliminates the pivots by matrix products, and leaves the rest to its parent. Each sum is taken in
-// the plan's order, so no result depends on the threads. factors.h has the formulas.
+// the plan's order, so no result depends on the threads. panels.h has the formulas.
 #pragma once
 
 #include "dense/factors.h"
@@ -31,15 +31,12 @@ class Fronts {
 
   // As in `Factors`.
   void eliminate();
-  void solve_triangular(Number* x, Roots roots = Roots::kFree) const;
-  void solve_transposed(Number* reward, Roots roots = Roots::kFree) const;
+  void solve_triangular(Number* x) const;
+  void solve_transposed(Number* reward) const;
+  void propagate(Number* h) const;
+  void propagate_transposed(Number* mass) const;
   void differences(const Number* earned, Number* d) const;
   void reroute(Number* flows, Number* inflow) const;
-
-  // Turns rates of reward into what each state earns before the chain reaches the sink.
-  void earn(Number* reward) const;
-  // The transpose. It turns start masses into the time that is spent in each state until then.
-  void occupy(Number* mass) const;
 
   // A rare root spoils a derivative by a rate only as far as that rate is small. So if none is
   // tiny, doubles have the digits to spare, and a second elimination is saved.
@@ -56,15 +53,9 @@ class Fronts {
     return {store + front.slot + front.pivots * front.size(), front.pivots};
   }
 
-  Number stay(Index k, Roots roots) const {
-    return where(roots == Roots::kFree || !root[k], holding[k]);
-  }
-
   template <class Body>
   void climb(Number* store, Body body) const;
   static void keep(const Front& front, Matrix<Number> square, Number* store);
-  void eliminate_rows(const Front& front, Matrix<Number> q, Index low, Index high);
-  void update_panel(Matrix<Number> q, Index top, Index bottom, Index low, Index high) const;
   void multiply(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index height, Index depth,
                 Index width) const;
   Number* gather(const Front& front, const Number* x) const;

@@ -1,7 +1,8 @@
 // Runs the routines for large sparse chains on each row of a job.
 #include "batch/batch.h"
+#include "dense/hitting.h"
 #include "dense/stationary.h"
-#include "sparse/fronts_hitting.h"
+#include "sparse/fronts.h"
 #include "sparse/fronts_transient.h"
 
 namespace ctmc {
@@ -12,6 +13,8 @@ constexpr Index kMostSlotsAtOnce = Index{1} << 24;
 
 template <class Number>
 using StationaryByFronts = Stationary<Number, Fronts<Number>>;
+template <class Number>
+using HittingByFronts = Hitting<Number, Fronts<Number>>;
 
 // Calls `solve(job, threads for the rows, cost of a row)`.
 template <class Solve>
@@ -43,7 +46,7 @@ bool transients(const Job& job, const Threads& threads, Index cost) {
 
 bool solve_by_fronts(const Job& job, const Threads& threads) {
   if (job.value[kTimes]) return by_fronts(job, threads, transients);
-  if (job.value[kTargets]) return by_fronts(job, threads, in_double_or_wide<Hitting>);
+  if (job.value[kTargets]) return by_fronts(job, threads, in_double_or_wide<HittingByFronts>);
   return by_fronts(job, threads, in_double_or_wide<StationaryByFronts>);
 }
 

@@ -158,7 +158,8 @@ class Series {
   void apply(const double* v, double* next) const {
     if (stiff_) {
       std::copy_n(v, size_, next);
-      Transposed ? fronts_.earn(next) : fronts_.occupy(next);
+      Transposed ? fronts_.solve_transposed(next) : fronts_.propagate_transposed(next);
+      Transposed ? fronts_.propagate(next) : fronts_.solve_triangular(next);
       assign(next, 0, size_, [&](auto at) { return 2 * at(next) - at(v); });
       return;
     }

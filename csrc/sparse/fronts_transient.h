@@ -5,10 +5,18 @@
 // fail. The derivatives are those of the same stages.
 #pragma once
 
-#include "sparse/fronts_rates.h"
+#include "dense/rates.h"
 #include "sparse/fronts_series.h"
 
 namespace ctmc {
+
+// The inputs and outputs of a large chain cost little beside its series, so they are always wide.
+using Exact = Wide<double>;
+
+// The nearest double, which may be infinite.
+inline double nearest(Exact x) {
+  return x.exponent < kExponentBias<double> - 4 ? rounded(x) : x.mantissa * infinity<double>();
+}
 
 class Transient {
  public:
@@ -17,12 +25,14 @@ class Transient {
         plan_(job.chain),
         states_(plan_.states()),
         size_(plan_.positions()),
-        count_(job.value[kTimes].parts[0].width),
+        count_(job.answers),
         rows_(job, scratch, std::max({plan_.edges(), states_, count_ * states_})),
-        rates_(rows_, scratch),
+        values_(scratch.array<Exact>(plan_.edges())),
+        d_values_(scratch.array<Exact>(job.mode == Mode::kValue ? 0 : plan_.edges())),
+        rates_(rows_, scratch, values_),
         series_(plan_, scratch),
         mass_(scratch.array<Exact>(states_)),
-        initial_(rows_, scratch, kInitial, kLogInitial, mass_, states_),
+        initial_(rows_, scratch, kInitial, kLogInitial, kStartForcing, mass_, states_),
         probs_(scratch.array<Exact>(count_ * states_)),
         tangents_(scratch.array<Exact>(job.mode == Mode::kValue ? 0 : (count_ + 1) * states_)),
         terms_{scratch.array<double>((kBlock + 1) * size_), size_},
@@ -34,12 +44,11 @@ class Transient {
     rows_.begin(block);
     read_inputs();
     const bool converged = rows_.good && advance();
-    const bool has_slopes = converged && series_.pace() * last_time() <= kMostJumpsForSlopes;
-    if (job_.mode == Mode::kJvp) jvp(has_slopes);
-    if (job_.mode == Mode::kVjp) vjp(has_slopes);
-    rows_.write_distribution(probs_, false);
-    const Status status = converged ? Status::kOk : Status::kNotConverged;
-    rows_.write_one(kStatus, static_cast<int>(status), static_cast<int>(Status::kInvalidInput));
+    const bool has_tangents = converged && series_.pace() * last_time() <= kMostJumpsForTangents;
+    if (job_.mode == Mode::kJvp) jvp(has_tangents);
+    if (job_.mode == Mode::kVjp) vjp(has_tangents);
+    rows_.write_probs(probs_);
+    rows_.write_status(Status::kNotConverged, !converged);
   }
 
  private:
@@ -47,7 +56,7 @@ class Transient {
   static constexpr Index kMostTries = 1024;
   static constexpr double kFirstJumps = 64, kGrowth = 16, kTolerance = 1e-9;
   // A tangent's rounding error grows with the largest rate times the time.
-  static constexpr double kMostJumpsForSlopes = 1e11;
+  static constexpr double kMostJumpsForTangents = 1e11;
 
   double last_time() const {
     return std::accumulate(times_.begin(), times_.end(), 0.0, larger<double>);
@@ -61,7 +70,7 @@ class Transient {
   };
 
   void read_inputs() {
-    rates_.read();
+    rates_.read(/*keeps_scale=*/true);
     initial_.load();
     initial_.finish();
     per_mass_ = reciprocal(sum<Exact>(0, states_, entries(mass_)));
@@ -73,7 +82,7 @@ class Transient {
   // Chooses the stages and finds the probabilities. Says whether it reached the last time.
   bool advance() {
     const double last = last_time();
-    series_.set_rates(plain(rates_.values, plan_.edges()), last > 0 ? last : 1);
+    series_.set_rates(plain(values_, plan_.edges()), last > 0 ? last : 1);
     const double uniform = Series::kMostJumps / series_.pace();
     double length = kFirstJumps / series_.pace(), now = 0, growth = kGrowth;
     for (const double time : times_) length = time <= uniform ? std::max(length, time) : length;
@@ -123,9 +132,11 @@ class Transient {
     return true;
   }
 
-  void jvp(bool has_slopes) {
+  void jvp(bool has_tangents) {
     if (rows_.good) {
-      const Vector d_rates = plain(rates_.jvp(), plan_.edges());
+      rates_.jvp(d_values_);
+      each_loop(plan_, [&](Index edge) { d_values_[edge] = {}; });
+      const Vector d_rates = plain(d_values_, plan_.edges());
       read(job_.tangent[kTimes], rows_.block, d_times_.data(), count_);
       initial_.jvp(tangents_);
       add_scaled(tangents_, states_, -sum<Exact>(0, states_, entries(tangents_)) * per_mass_,
@@ -133,7 +144,7 @@ class Transient {
       Vector d_p = by_position(tangents_, per_mass_);
       const bool moves = any_of(d_p) || any_of(d_rates) || any_of(d_times_);
       for (const Stage& stage : stages_) push_stage(stage, d_rates, d_p);
-      if (!has_slopes) fill(tangents_, count_ * states_, to_exact(moves ? NAN : 0.0));
+      if (!has_tangents) fill(tangents_, count_ * states_, as<Exact>(moves ? NAN : 0.0));
     }
     rows_.jvp_distribution(probs_, tangents_, Exact{});
   }
@@ -156,18 +167,18 @@ class Transient {
     d_p = hand_out(stage, sums, tangents_);
   }
 
-  void vjp(bool has_slopes) {
+  void vjp(bool has_tangents) {
     Vector d_rates(plan_.edges()), d_p(size_);
     std::fill(d_times_.begin(), d_times_.end(), 0);
     if (rows_.good) rows_.vjp_distribution(probs_, tangents_, count_ * states_);
-    if (has_slopes) {
+    if (has_tangents) {
       std::for_each(stages_.rbegin(), stages_.rend(),
                     [&](const Stage& stage) { pull_stage(stage, d_p, d_rates); });
     } else if (rows_.good && any_of(plain(tangents_, count_ * states_))) {
       for (Vector* tangents : {&d_rates, &d_p, &d_times_}) tangents->assign(tangents->size(), NAN);
     }
-    for (Index e = 0; e < plan_.edges(); e++) rates_.tangents[e] = to_exact(d_rates[e]);
-    rates_.vjp();
+    for (Index e = 0; e < plan_.edges(); e++) d_values_[e] = as<Exact>(d_rates[e]);
+    rates_.vjp(d_values_);
     by_state(d_p.data(), tangents_);
     const Exact mean = dot(tangents_, mass_, states_) * per_mass_;
     for (Index i = 0; i < states_; i++) tangents_[i] = (tangents_[i] - mean) * per_mass_;
@@ -255,19 +266,18 @@ class Transient {
   }
 
   void by_state(const double* from, Exact* to) const {
-    for (Index i = 0; i < states_; i++) to[i] = to_exact(from[plan_.position[i]]);
+    for (Index i = 0; i < states_; i++) to[i] = as<Exact>(from[plan_.position[i]]);
   }
 
   Vector by_position(const Exact* from, Exact factor) const {
     Vector to(size_);
-    for (Index i = 0; i < states_; i++)
-      to[plan_.position[i]] = from_exact<double>(from[i] * factor);
+    for (Index i = 0; i < states_; i++) to[plan_.position[i]] = nearest(from[i] * factor);
     return to;
   }
 
   static Vector plain(const Exact* from, Index size) {
     Vector to(size);
-    std::transform(from, from + size, to.begin(), from_exact<double>);
+    std::transform(from, from + size, to.begin(), nearest);
     return to;
   }
 
@@ -282,7 +292,8 @@ class Transient {
   const ChainPlan& plan_;
   const Index states_, size_, count_;
   Rows<Exact> rows_;
-  Rates rates_;
+  Exact *const values_, *const d_values_;  // by edge
+  Rates<Exact> rates_;
   Series series_;
   Exact* const mass_;
   Scaled<Exact> initial_;

@@ -131,6 +131,40 @@ CTMC_INLINE MaskIn<Number> is_zero(Number x) {
   return mantissa_of(x) == RealIn<Number>{};
 }
 
+// x, or 1 where x is 0: the unit in which a tangent of x is counted.
+template <class Number>
+CTMC_INLINE Number unit_of(Number x) {
+  return select(is_zero(x), one<Number>(), x);
+}
+
+// ε is a wide number so small that no product of rates comes near it. See chain.h.
+constexpr double kExponentOfEpsilon = -0x1p51;
+
+template <class Real>
+CTMC_INLINE Wide<Real> epsilon() {
+  return {constant<Real>(1), constant<Real>(kExponentOfEpsilon)};
+}
+
+// Whether x is 0, or of the order of ε.
+template <class Number>
+CTMC_INLINE MaskIn<Number> vanishes(Number x) {
+  if constexpr (kPlain<Number>) {
+    return is_zero(x);
+  } else {
+    return x.exponent < kExponentOfEpsilon / 2;
+  }
+}
+
+// x, or 0 where it is of the order of 1/ε, as a derivative is where the answer jumps.
+template <class Number>
+CTMC_INLINE Number unless_infinite(Number x) {
+  if constexpr (kPlain<Number>) {
+    return x;
+  } else {
+    return where(x.exponent < -kExponentOfEpsilon / 2, x);
+  }
+}
+
 // A product of non-negative numbers that is 0 only if one of them is.
 template <class Number>
 CTMC_INLINE Number lasting_product(Number a, Number b) {

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ctmc_jax._linalg.graph import Dense, Graph, total
+from ctmc_jax._linalg import Dense, Graph, total
 
 Vector = Float[Array, " n"]
 Linear = Callable[[Vector], Vector]

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from ctmc_jax._base.arguments import warn
-from ctmc_jax._linalg.graph import Dense, Graph
+from ctmc_jax._linalg import Dense, Graph
 
 # A larger array is not fetched from its device for the sake of a warning.
 _MOST_FETCHED = 2**20

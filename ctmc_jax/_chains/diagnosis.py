@@ -10,9 +10,7 @@ import numpy as np
 from ctmc_jax._base.labels import abridged
 from ctmc_jax._base.status import Cause, HasStatus, Row, Status, figure, row_of, with_causes
 from ctmc_jax._chains.inputs import Chains
-from ctmc_jax._linalg import masks
-from ctmc_jax._linalg.legal import Sums
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg import Scaled, legal, masks
 
 _Result = TypeVar("_Result", bound=HasStatus)
 
@@ -110,7 +108,7 @@ def _faults(chain: Chains, given: _Arguments) -> Iterator[str]:
 
 
 def _conventions(chain: Chains) -> Iterator[str]:
-    sums = jax.jit(Sums.of, static_argnums=0)(chain.graph, chain.broadcast(()))
+    sums = jax.jit(legal.Sums.of, static_argnums=0)(chain.graph, chain.broadcast(()))
     transpose = "rates[i, j] must be the rate from i to j, so pass the transpose"
     if sums.is_column_stochastic():
         yield f"the matrix is column-stochastic: its columns sum to 1, not its rows. {transpose}"

@@ -13,8 +13,7 @@ from jax.typing import ArrayLike
 from ctmc_jax._base.arguments import as_array
 from ctmc_jax._base.labels import is_frame
 from ctmc_jax._base.rows import in_row_order
-from ctmc_jax._linalg.graph import Sparse
-from ctmc_jax._linalg.plan import Pattern
+from ctmc_jax._linalg import Pattern, Sparse
 
 MAX_STATES = 2**24
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.targets import read_targets
-from ctmc_jax._linalg import solve
+from ctmc_jax._linalg import read_backend, solve
 
 _ADVICE = "Only elimination can solve this. Use a smaller chain, or estimate with sample_paths."
 
@@ -45,7 +46,7 @@ class HittingTimes(HasStatus):
 
 
 def hitting_times(
-    rates: Rates = None, *, log_rates: Rates = None, targets: ArrayLike
+    rates: Rates = None, *, log_rates: Rates = None, targets: ArrayLike, backend: str = "auto"
 ) -> HittingTimes:
     """Computes the mean time until a chain first enters a target state, from every state.
 
@@ -63,6 +64,7 @@ def hitting_times(
         targets: A state, a list of states, or a mask `[..., n]` that may differ by row.
             The states of a frame may be named by their labels. A number that is one state's label
             and another's position is refused, so write such a label as a string.
+        backend: As for `stationary`.
 
     Returns:
         A `HittingTimes`.
@@ -75,14 +77,14 @@ def hitting_times(
         >>> print(cj.hitting_times(rates, targets=2).times.round(4))
         [0.75 0.25 0.  ]
     """
-    chains = Chains.of(rates, log_rates, needs="elimination", advice=_ADVICE)
+    chains = _read_chains(rates, log_rates, backend)
     given = read_targets(targets, chains, mask_axes=1)
-    result = HittingTimes(*_until_stopped(chains, given, mask_axes=1))
+    result = HittingTimes(*_until_stopped(chains, given, 1, backend))
     return explained(result, chains, targets=given)
 
 
 def absorption_probabilities(
-    rates: Rates = None, *, log_rates: Rates = None, targets: ArrayLike
+    rates: Rates = None, *, log_rates: Rates = None, targets: ArrayLike, backend: str = "auto"
 ) -> Probabilities:
     """Computes the probability that a chain enters each target first, from every state.
 
@@ -100,6 +102,7 @@ def absorption_probabilities(
         log_rates: The logarithms of the rates, instead.
         targets: A list of k states, or boolean masks `[..., k, n]` of k sets of states. They
             are named as for `hitting_times`.
+        backend: As for `stationary`.
 
     Returns:
         `Probabilities` of shape `[..., n, k]`. A state's k probabilities sum to less than 1 if the
@@ -113,14 +116,19 @@ def absorption_probabilities(
         >>> print(cj.absorption_probabilities(rates, targets=[1, 2]).probs[0])
         [0.25 0.75]
     """
-    chains = Chains.of(rates, log_rates, needs="elimination", advice=_ADVICE)
+    chains = _read_chains(rates, log_rates, backend)
     given = read_targets(targets, chains, mask_axes=2)
-    result = Probabilities(*_until_stopped(chains.rescaled()[0], given, mask_axes=2))
+    result = Probabilities(*_until_stopped(chains.rescaled()[0], given, 2, backend))
     return explained(result, chains, targets=given)
 
 
-@functools.partial(jax.jit, static_argnames="mask_axes")
-def _until_stopped(chains: Chains, targets: Array, mask_axes: int) -> solve.WithLogs:
+def _read_chains(rates: Rates, log_rates: Rates, backend: str) -> Chains:
+    check_size = functools.partial(solve.check_elimination, backend=read_backend(backend))
+    return Chains.of(rates, log_rates, check_size=check_size, advice=_ADVICE)
+
+
+@functools.partial(jax.jit, static_argnames=("mask_axes", "backend"))
+def _until_stopped(chains: Chains, targets: Array, mask_axes: int, backend: str) -> Sequence[Array]:
     """Solves for hitting times if `mask_axes` is 1, and for absorption probabilities if it is 2."""
     size = chains.graph.size
     if targets.dtype == bool:
@@ -132,5 +140,10 @@ def _until_stopped(chains: Chains, targets: Array, mask_axes: int) -> solve.With
         masks = masks.sum(0) if mask_axes == 1 else masks
     batch = batch_shape(rates=chains.batch, targets=masks.shape[:-mask_axes])
     masks = jnp.broadcast_to(masks, (*batch, *masks.shape[-mask_axes:]))
-    entry = solve.hitting_times if mask_axes == 1 else solve.absorption
-    return entry(chains.graph, chains.broadcast(batch), masks)
+    rates = chains.broadcast(batch)
+    if mask_axes == 2:
+        return solve.until_stopped(chains.graph, rates, masks, False, backend)
+    times, logs, status = solve.until_stopped(
+        chains.graph, rates, masks[..., None, :], True, backend
+    )
+    return times[..., 0], logs[..., 0], status

@@ -1,8 +1,8 @@
 """Reads the arguments that every function of chains takes, and checks their shapes and sizes."""
 
-import contextlib
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, Self
 
 import jax
@@ -15,10 +15,7 @@ from ctmc_jax._base import labels
 from ctmc_jax._base.arguments import as_array, exactly_one, working_dtype
 from ctmc_jax._chains.conventions import warn_if_ambiguous
 from ctmc_jax._chains.edges import EdgeList, is_sparse_matrix
-from ctmc_jax._linalg import large, legal
-from ctmc_jax._linalg.graph import Dense, Graph
-from ctmc_jax._linalg.plan import MAX_DENSE_STATES
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg import Dense, Graph, Scaled, legal
 
 # An array `[..., n, n]`, an `EdgeList`, a SciPy sparse matrix or a `BCOO`.
 Rates = Any
@@ -48,29 +45,26 @@ class Chains:
         rates: Rates,
         log_rates: Rates,
         *,
-        needs: str = "",
+        check_size: Callable[[Graph], None] | None = None,
         advice: str = "",
         timed: bool = False,
-        backend: str = "auto",
     ) -> Self:
         """Reads `rates` or `log_rates`, whichever was given.
 
         Args:
             rates: The user's argument.
             log_rates: The user's argument.
-            needs: The method that limits the chain's size: "matrix", "elimination" or
-                "exponential". With none, any size is taken.
+            check_size: Raises `ValueError` for a chain that is too large.
             advice: What to tell the user whose chain is too large.
             timed: Whether the answer differs between continuous time and discrete steps. If so, a
                 table that may be a one-step transition matrix gets a warning.
-            backend: The user's argument.
         """
         name, given = exactly_one(rates=rates, log_rates=log_rates)
         given, states = labels.square(given, name)
         graph, values = _graph_and_values(given, name)
-        if needs:
+        if check_size:
             try:
-                _check_size(graph, name, needs, backend)
+                check_size(graph)
             except ValueError as error:
                 raise ValueError(f"{error} {advice}") from None
         if name == "rates":
@@ -130,22 +124,6 @@ class Chains:
     def broadcast(self, batch: tuple[int, ...]) -> Scaled:
         """The rates in the working type, broadcast to the batch shape."""
         return self.rates.broadcast(batch, self.dtype, self.graph.ndim)
-
-
-def _check_size(graph: Graph, name: str, needs: str, backend: str) -> None:
-    could_be_large = graph.pattern and needs != "matrix"
-    if could_be_large and large.applies_to(graph, backend):
-        if needs == "elimination":
-            large.check_memory(graph)
-        return
-    with large.suggesting_native() if could_be_large else contextlib.nullcontext():
-        if needs == "elimination" and graph.pattern:
-            _ = graph.pattern.plan
-        elif graph.size > MAX_DENSE_STATES:
-            raise ValueError(
-                f"{name} has {graph.size:,} states, past the limit of {MAX_DENSE_STATES:,} for a "
-                "dense matrix."
-            )
 
 
 def _widened(rates: Any) -> Any:

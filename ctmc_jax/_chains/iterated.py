@@ -16,9 +16,17 @@ from ctmc_jax._base.status import Status, without_derivative
 from ctmc_jax._chains import inverses
 from ctmc_jax._chains.balance import JumpChain, solve_flows
 from ctmc_jax._chains.solution import Solution
-from ctmc_jax._linalg import accurate, legal, solve
-from ctmc_jax._linalg.graph import Graph, largest, total
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg import (
+    Cost,
+    Executor,
+    Graph,
+    Scaled,
+    accurate,
+    largest,
+    legal,
+    map_rows,
+    total,
+)
 
 # The error bound grows with the steps that the chain takes to mix, so float32 proves little.
 _LEAST_FLOAT32_TOLERANCE = 1e-2
@@ -38,18 +46,18 @@ def stationary(graph: Graph, rates: Scaled, initial: Scaled | None, options: Opt
     status, residual = (jax.ShapeDtypeStruct((), dtype) for dtype in (jnp.int32, rates.dtype))
     entries = graph.size**2 if options.solver == "lu" else graph.entries
 
-    def solve_block(block: tuple[Scaled, Scaled | None]) -> Solution:
+    def solve_block(_: Executor, block: tuple[Scaled, Scaled | None]) -> tuple[Solution, bool]:
         solution = jax.vmap(functools.partial(_solve, graph, options))(*block)
         failed = (solution.status == int(Status.NOT_CONVERGED))[:, None]
         probs, logs = (without_derivative(x, failed) for x in (solution.probs, solution.log_probs))
-        return Solution(probs, logs, solution.status, solution.residual)
+        return Solution(probs, logs, solution.status, solution.residual), True
 
-    return solve.with_float64(
+    return map_rows(
         solve_block,
         (rates, initial),
         batch_axes=len(rates.shape) - graph.ndim,
         outputs=Solution(by_state, by_state, status, residual),  # type: ignore[arg-type]
-        footprint=8 * entries + 64 * graph.size,
+        cost=lambda: Cost(8 * entries + 64 * graph.size),
     )
 
 

@@ -16,10 +16,7 @@ from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._base.status import HasStatus, Status, register_result
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
-from ctmc_jax._linalg.graph import Dense, Graph
-from ctmc_jax._linalg.legal import valid_rates, valid_start
-from ctmc_jax._linalg.masks import resolution
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg import Dense, Graph, Scaled, legal, masks
 
 
 @register_result
@@ -103,20 +100,22 @@ def _sample_paths(
     batch = batch_shape(rates=chains.batch, initial=initial.shape[:-1])
     rows, count = math.prod(batch), math.prod(chains.batch)
 
-    def batch_last(given: Scaled, count: int, ndim: int) -> Scaled:
+    def first_axis_last(given: Scaled, count: int, ndim: int) -> Scaled:
         move = lambda x: jnp.moveaxis(x.reshape(count, *x.shape[-ndim:]), 0, -1)  # noqa: E731
         return jax.tree.map(move, lax.stop_gradient(given))
 
     # The rates are not broadcast: rows that share a chain look it up.
     chain_of_row = jnp.broadcast_to(jnp.arange(count).reshape(chains.batch), batch).ravel()
-    rates = batch_last(chains.broadcast(chains.batch), count, graph.ndim)
-    start = batch_last(initial.broadcast(batch, dtype), rows, 1)
+    rates = first_axis_last(chains.broadcast(chains.batch), count, graph.ndim)
+    start = first_axis_last(initial.broadcast(batch, dtype), rows, 1)
     one_step = jnp.broadcast_to(chains.is_one_step(), chains.batch).ravel()
-    valid = (valid_rates(graph, rates) & ~one_step)[chain_of_row] & valid_start(start)
+    valid = (legal.valid_rates(graph, rates) & ~one_step)[chain_of_row] & legal.valid_start(start)
     log_rates = jnp.where(graph.between[..., None], _logs(rates), -jnp.inf)
     log_rates = log_rates.reshape(graph.entries, count)
     # A finite mask is never taken. No rate that has a finite duration counts as one.
-    least = jnp.minimum(log_rates.max(0, keepdims=True, initial=-jnp.inf), 0) - resolution(dtype)
+    least = jnp.minimum(log_rates.max(0, keepdims=True, initial=-jnp.inf), 0) - masks.resolution(
+        dtype
+    )
     log_rates = jnp.where(log_rates < least, -jnp.inf, log_rates)
 
     walk = functools.partial(_walk, graph, log_rates, length)

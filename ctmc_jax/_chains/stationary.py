@@ -11,12 +11,9 @@ from ctmc_jax._chains import iterated
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.solution import Solution
-from ctmc_jax._linalg import solve
-from ctmc_jax._linalg.backend import read_backend
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg import Scaled, read_backend, solve
 
-# The solvers, and what limits the size of chain that each can take.
-_NEEDS = {"elimination": "elimination", "lu": "matrix", "power": "", "gmres": ""}
+_SOLVERS = "elimination", "lu", "power", "gmres"
 
 
 def stationary(
@@ -78,8 +75,8 @@ def stationary(
         >>> print(f"{gradient[0, 1]:.4f}")
         -0.1875
     """
-    if solver not in _NEEDS:
-        raise ValueError(f"Unknown solver {solver!r}. Use one of {', '.join(_NEEDS)}.")
+    if solver not in _SOLVERS:
+        raise ValueError(f"Unknown solver {solver!r}. Use one of {', '.join(_SOLVERS)}.")
     if not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < 1):
         raise ValueError(f"tolerance is {tolerance!r}, but must be a fixed number between 0 and 1.")
     if not (isinstance(max_steps, numbers.Integral) and 0 < int(max_steps) <= 2**30):
@@ -88,7 +85,9 @@ def stationary(
         )
     backend = read_backend(backend)
     advice = "Use solver='gmres' or solver='power'."
-    chains = Chains.of(rates, log_rates, needs=_NEEDS[solver], advice=advice, backend=backend)
+    eliminates = functools.partial(solve.check_elimination, backend=backend)
+    check_size = {"elimination": eliminates, "lu": solve.check_dense}.get(solver)
+    chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice)
     options = None if solver == "elimination" else iterated.Options(solver, tolerance, max_steps)
     start = chains.initial(initial)
     result = _stationary(chains.rescaled()[0], start, options, backend)

@@ -13,8 +13,8 @@ from ctmc_jax._base.rows import in_row_order
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
-from ctmc_jax._linalg import large, solve
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg import Scaled, solve
+from ctmc_jax._linalg import transient as evolution
 
 
 def transient(
@@ -66,10 +66,13 @@ def transient(
         [[0.37 0.63]
          [0.   1.  ]]
     """
-    needs, advice = "exponential", "Use a smaller chain, or estimate with sample_paths."
+    check_size, advice = (
+        evolution.check_transient,
+        "Use a smaller chain, or estimate with sample_paths.",
+    )
     if initial is None:
-        needs, advice = "matrix", "Give initial, for the distribution from one start."
-    chains = Chains.of(rates, log_rates, needs=needs, advice=advice, timed=True)
+        check_size, advice = solve.check_dense, "Give initial, for the distribution from one start."
+    chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice, timed=True)
     if is_frame(initial):
         initial, times = in_row_order({"initial": initial, "times": times}, ()).values()
     start = chains.initial(initial)
@@ -84,7 +87,7 @@ def _transient(chains: Chains, initial: Scaled | None, times: Scaled) -> Probabi
     times = times.broadcast(rows, chains.dtype)
     one_step = jnp.broadcast_to(chains.is_one_step(), rows)[..., None]
     times = dataclasses.replace(times, factor=jnp.where(one_step, jnp.nan, times.factor))
-    evolved = _all_times_at_once if large.applies_to(chains.graph) else _each_time_alone
+    evolved = _all_times_at_once if evolution.stays_sparse(chains.graph) else _each_time_alone
     if initial is not None:
         return evolved(chains, initial, times)
     # The start becomes the last batch axis.
@@ -111,7 +114,7 @@ def _each_time_alone(chains: Chains, initial: Scaled, times: Scaled) -> Probabil
         return jax.tree.map(lambda array: array.reshape(*outer, *shape), given)
 
     rows = outer + rows[split:]
-    outputs = solve.transient(
+    outputs = evolution.from_starts(
         chains.graph,
         reshaped(chains.broadcast(rows), *chains.rates.shape[-chains.graph.ndim :]),
         reshaped(initial.broadcast(batch, dtype), starts, size),
@@ -136,6 +139,6 @@ def _all_times_at_once(chains: Chains, initial: Scaled, times: Scaled) -> Probab
         lambda x: jnp.moveaxis(x, shared, last).reshape(*outer, math.prod(lengths)),
         times.broadcast(batch, chains.dtype),
     )
-    outputs = large.transient(chains.graph, by_row(chains.rates), by_row(initial), moments)
+    outputs = evolution.at_times(chains.graph, by_row(chains.rates), by_row(initial), moments)
     unfolded = (x.reshape((*outer, *lengths, *x.shape[len(outer) + 1 :])) for x in outputs)
     return Probabilities(*(jnp.moveaxis(x, last, shared) for x in unfolded))

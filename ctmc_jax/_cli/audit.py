@@ -5,7 +5,7 @@ from jaxtyping import Bool
 
 from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, say, warn
 from ctmc_jax._cli.source import OutputFile
-from ctmc_jax._linalg.softmax import SUM_TOLERANCE
+from ctmc_jax._ensemble.softmax import SUM_TOLERANCE
 
 _TYPED_ROWS = 10  # A shorter file may be an example typed in round numbers.
 

@@ -15,7 +15,7 @@ from ctmc_jax._cli.audit import Audit, sum_to_one
 from ctmc_jax._cli.classes import class_order
 from ctmc_jax._cli.messages import InputError
 from ctmc_jax._cli.source import MAX_ROWS, OutputFile
-from ctmc_jax._linalg.softmax import SUM_TOLERANCE
+from ctmc_jax._ensemble.softmax import SUM_TOLERANCE
 
 
 def store_logits(given: OutputFile, store: Path) -> tuple[pa.Array | None, int]:

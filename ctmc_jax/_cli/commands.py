@@ -14,7 +14,7 @@ from typer import Argument, Context, Option
 
 import ctmc_jax as cj
 from ctmc_jax._cli.messages import InputError, say
-from ctmc_jax._ensemble.fit_file import FORMAT
+from ctmc_jax._ensemble.fits.fit_file import FORMAT
 from ctmc_jax._ensemble.layouts import split_columns
 from ctmc_jax._ensemble.rules import RULES
 from ctmc_jax._report.progress import progress

@@ -10,7 +10,7 @@ import rich.console
 import typer
 
 from ctmc_jax import Comparison, compare, comparison_table
-from ctmc_jax._linalg.native import library
+from ctmc_jax._linalg import library
 from ctmc_jax._report.figure import new_figure, save_figure
 from ctmc_jax._report.plots import plot_comparisons
 

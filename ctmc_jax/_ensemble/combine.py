@@ -15,7 +15,7 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import with_rows
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.rules import RULES, Rule
-from ctmc_jax._linalg.backend import read_backend
+from ctmc_jax._linalg import read_backend
 
 Outputs = ArrayLike | Sequence[ArrayLike]
 

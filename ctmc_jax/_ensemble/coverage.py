@@ -131,14 +131,15 @@ class Coverage:
             >>> cj.Coverage([[0, 1], [1, 2], [3, 4]]).components
             ((0, 1, 2), (3, 4))
         """
-        # SciPy's sparse graphs are slow to import.
-        from scipy.sparse import coo_array, csgraph
-
+        # SciPy's sparse graphs would take longer to import than the first solve takes.
         classes = np.concatenate(self._indices)
         firsts = np.concatenate([np.full_like(indices, indices[0]) for indices in self._indices])
-        links = coo_array((np.ones(len(classes)), (firsts, classes)), (self.num_classes,) * 2)
+        membership = np.arange(self.num_classes)
+        while np.diff(ends := np.sort([membership[classes], membership[firsts]], 0), axis=0).any():
+            np.minimum.at(membership, ends[1], ends[0])
+            while (membership != (roots := membership[membership])).any():
+                membership = roots
         parts = collections.defaultdict(list)
-        _, membership = csgraph.connected_components(links, directed=False)
         for label, part in zip(self.classes, membership.tolist(), strict=True):
             parts[part].append(label)
         return tuple(map(tuple, parts.values()))

@@ -11,7 +11,7 @@ from ctmc_jax._chains.diagnosis import closed_classes, values_of, without_masks
 from ctmc_jax._ensemble.coverage import Label, abridged
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.rules import RULES
-from ctmc_jax._linalg.softmax import SUM_TOLERANCE
+from ctmc_jax._ensemble.softmax import SUM_TOLERANCE
 
 _MOST_GROUPS = 4
 

@@ -9,7 +9,8 @@ from ctmc_jax._ensemble.combine import Outputs
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.layouts import tabulated
-from ctmc_jax._linalg.masses import Masses
+from ctmc_jax._ensemble.masses import Masses
+from ctmc_jax._linalg import first_axis_last
 
 MAX_CLASSES = 32_768
 
@@ -72,7 +73,9 @@ def _generator(inputs: Inputs) -> Array:
     weights = outputs.weights * Masses(None, outputs.weight_unit)
     flows = (outputs.probs * weights.spread(layout.column_classifier)).value()
     covers = jnp.ones_like(flows) if outputs.covered is None else outputs.covered
-    covers, flows = (tabulated(layout, x.astype(inputs.dtype)) for x in (covers, flows))
+    covers, flows = (
+        tabulated(layout, first_axis_last(x).astype(inputs.dtype)) for x in (covers, flows)
+    )
     rates = jnp.einsum("...ki,...kj->...ij", covers, flows, precision="highest")
     diagonal = jnp.broadcast_to(jnp.eye(rates.shape[-1], dtype=bool), rates.shape)
     rates = jnp.where(diagonal, -jnp.where(diagonal, 0, rates).sum(-1, keepdims=True), rates)

@@ -19,15 +19,13 @@ from ctmc_jax._base.arguments import (
 )
 from ctmc_jax._ensemble.choices import check_columns, columns_of_names
 from ctmc_jax._ensemble.coverage import Coverage
+from ctmc_jax._ensemble.evidence import Evidence
 from ctmc_jax._ensemble.frames import unmasked, without_labels
+from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.layouts import layout_of, split_columns
 from ctmc_jax._ensemble.offsets import has_offset, shifted, shifted_parts
-from ctmc_jax._linalg import accurate, shards
-from ctmc_jax._linalg.evidence import Evidence
-from ctmc_jax._linalg.groups import ranks
-from ctmc_jax._linalg.layout import Layout
-from ctmc_jax._linalg.scaled import Scaled
-from ctmc_jax._linalg.softmax import ClassifierOutputs, constant, read_outputs
+from ctmc_jax._ensemble.softmax import ClassifierOutputs, read_outputs
+from ctmc_jax._linalg import Scaled, accurate, ranks, shards
 
 # Joining the outputs copies them, but a solve with very many operands is slow to compile.
 _MOST_PARTS = 64
@@ -328,8 +326,12 @@ def _joined(parts: list[Any]) -> Any:
 
 def _logits_of_choices(layout: Layout, choices: Array) -> Array:
     owner = layout.column_classifier
-    in_range = (choices >= 0) & (choices < constant(layout.widths, choices))
-    picked = owner.spread(choices, -1) == constant(ranks(layout.widths), choices)
+
+    def per_row(values: np.ndarray) -> Array:
+        return jnp.asarray(values, choices.dtype)[(None,) * (choices.ndim - 1)]
+
+    in_range = (choices >= 0) & (choices < per_row(layout.widths))
+    picked = owner.spread(choices, -1) == per_row(ranks(layout.widths))
     others = owner.spread(jnp.where(in_range, -jnp.inf, jnp.nan).astype(choices.dtype), -1)
     return jnp.where(picked, 0, others)
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Shaped
 
 from ctmc_jax._ensemble.coverage import Coverage
-from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._ensemble.layout import Layout
 
 
 @functools.lru_cache(maxsize=64)

@@ -33,6 +33,10 @@ class Dense:
         return self.size**2
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.size, self.size
+
+    @property
     def between(self) -> Bool[Array, "n n"]:
         """Marks the rates between two different states."""
         return ~jnp.eye(self.size, dtype=bool)
@@ -80,6 +84,10 @@ class Sparse:
         return len(self.pattern.sources)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.entries,)
+
+    @property
     def between(self) -> Bool[Array, " edges"]:
         return jnp.asarray(self.pattern.sources != self.pattern.targets)
 
@@ -109,11 +117,6 @@ class Sparse:
 Graph = Dense | Sparse
 
 
-def graph_of(pattern: Pattern | None, size: int) -> Graph:
-    """The sparse graph of a pattern, or a dense graph if there is no pattern."""
-    return Sparse(pattern) if pattern else Dense(size)
-
-
 def total(rates: Array, over: int | Groups) -> Array:
     """Each state's sum, over a graph's `by_source` or `by_target`."""
     return rates.sum(over) if isinstance(over, int) else over.sum(rates)
@@ -122,3 +125,13 @@ def total(rates: Array, over: int | Groups) -> Array:
 def largest(rates: Array, over: int | Groups) -> Array:
     """Each state's largest entry, over `by_source` or `by_target`. It has no derivative."""
     return jax.lax.stop_gradient(rates).max(over) if isinstance(over, int) else over.max(rates)
+
+
+def first_axis_last(tree: Any) -> Any:
+    """Moves the first axis of every array to the end."""
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), tree)
+
+
+def last_axis_first(tree: Any) -> Any:
+    """Moves the last axis of every array to the front."""
+    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)

@@ -8,7 +8,6 @@ each other's transposes.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,8 +27,6 @@ IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices
 # Groups of different sizes share a padded table if it has at most this many entries per member,
 # and this many more. It never has over four entries per member.
 _MOST_PADDING, _FREE_PADDING = 1.25, 4096
-# Slices replace a gather if there are no more than this many, and they have this mean length.
-_MOST_SLICES, _SHORTEST_SLICES = 256, 4
 
 
 def take(array: Shaped[Array, "..."], indices: Indices, axis: int = 0) -> Shaped[Array, "..."]:
@@ -39,15 +36,10 @@ def take(array: Shaped[Array, "..."], indices: Indices, axis: int = 0) -> Shaped
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Groups:
-    """Assigns item i to group `ids[i]`, out of `count` groups. Only traced `ids` need a scatter.
-
-    With `slicing`, long stretches of consecutive `ids` along the last axis are sliced and not
-    gathered. That runs faster but compiles more slowly, so it suits groups that are used few times.
-    """
+    """Assigns item i to group `ids[i]`, out of `count` groups. Only traced `ids` need a scatter."""
 
     ids: Indices
     count: int
-    slicing: bool = False
 
     @classmethod
     def of_sizes(cls, sizes: Int[np.ndarray, " count"]) -> "Groups":
@@ -108,30 +100,6 @@ class Groups:
             order.append(chosen)
         return tables, np.argsort(np.concatenate(order)).astype(np.int32)
 
-    @functools.cached_property
-    def _stretches(self) -> list[tuple[int, int, int]] | None:
-        """Consecutive items in consecutive groups, as a first item, its group and a length.
-
-        It is `None` if the stretches are too many or too short to be worth slicing.
-        """
-        firsts = np.flatnonzero(np.diff(self.ids, prepend=-2) != 1)
-        if len(firsts) > min(_MOST_SLICES, len(self.ids) // _SHORTEST_SLICES):
-            return None
-        lengths = np.diff(firsts, append=len(self.ids))
-        return list(zip(firsts.tolist(), self.ids[firsts].tolist(), lengths.tolist(), strict=True))
-
-    @functools.cached_property
-    def _blocks(self) -> list[tuple[int, list[int]]] | None:
-        """Consecutive groups that the same stretches cross: how many, and their first members."""
-        if not self._stretches:
-            return None
-        ends = {group + end for _, group, length in self._stretches for end in (0, length)}
-        blocks = [
-            (stop - start, [i + start - g for i, g, n in self._stretches if g <= start < g + n])
-            for start, stop in itertools.pairwise(sorted({0, self.count, *ends}))
-        ]
-        return blocks if sum(len(firsts) for _, firsts in blocks) <= _MOST_SLICES else None
-
 
 def ranks(sizes: Int[np.ndarray, " count"]) -> Int[np.ndarray, " items"]:
     """Each item's place in its group, for consecutive groups of those sizes."""
@@ -153,12 +121,6 @@ def _compute(array: Array, *, groups: Groups, operation: str, axis: int) -> Arra
     runs = (*before, groups.count, groups._run, *after)
     if not len(groups.ids):
         return _empty(operation, array, axis, 0 if operation == "spread" else groups.count)
-    if (
-        groups.slicing
-        and not after
-        and (sliced := _by_slices(array, groups, operation)) is not None
-    ):
-        return sliced
     if operation == "spread":
         if not groups._run:
             return _gather(array, groups.ids.astype(np.int32), axis)
@@ -180,23 +142,6 @@ def _compute(array: Array, *, groups: Groups, operation: str, axis: int) -> Arra
     tables, lines = groups._tables
     parts = [reduce(padded(table)) for table in tables]
     return parts[0] if len(parts) == 1 else _gather(jnp.concatenate(parts, axis), lines, axis)
-
-
-def _by_slices(array: Array, groups: Groups, operation: str) -> Array | None:
-    """The operation along the last axis, where a gather would first have to transpose the array."""
-    if operation == "spread" and groups._stretches:
-        parts = [array[..., group : group + length] for _, group, length in groups._stretches]
-    elif operation != "spread" and groups._blocks:
-        join = jnp.add if operation == "sum" else jnp.maximum
-        parts = [
-            functools.reduce(join, (array[..., first : first + length] for first in firsts))
-            if firsts
-            else _empty(operation, array, array.ndim - 1, length)
-            for length, firsts in groups._blocks
-        ]
-    else:
-        return None
-    return lax.concatenate(parts, array.ndim - 1)
 
 
 def _along(axis: int, indices: Any) -> tuple[Any, ...]:

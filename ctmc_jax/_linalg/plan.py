@@ -6,13 +6,13 @@ so can go at once. What remains is the core, which is solved as a dense matrix.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Int
 
-MAX_DENSE_STATES = 4096
-MAX_UPDATES = 20_000_000
+from ctmc_jax._linalg.executor import MAX_DENSE_STATES, MAX_UPDATES
+from ctmc_jax._linalg.groups import pairs
 
 IndexTable = Int[np.ndarray, " _"]
 
@@ -47,26 +47,25 @@ class Pattern:
     @functools.cached_property
     def plan(self) -> Plan:
         """The order of elimination. Raises `ValueError` if it leaves too large a core."""
-        # SciPy's sparse matrices are slow to import.
-        from scipy.sparse import csr_array
-
-        ends = np.concatenate([self.sources, self.targets])
-        links = np.ones(len(ends), bool), (ends, np.roll(ends, len(self.sources)))
-        graph = _without_loops(csr_array(links, (self.size, self.size)))
+        ends = np.concatenate([self.sources, self.targets]).astype(np.int64)
+        state, neighbour = _links(self.size, ends, np.roll(ends, len(self.sources)))
         rounds: list[Round] = []
         remaining, updates = np.arange(self.size), 0
-        chosen = _next_round(graph) if self.first is None else np.isin(remaining, self.first)
-        while chosen.any():
-            around = graph[chosen]
-            degrees = np.diff(around.indptr).astype(np.int64)
-            if rounds or self.first is None:
-                updates += degrees @ degrees
-            if updates > MAX_UPDATES:
+        while True:
+            degrees = np.bincount(state, minlength=len(remaining))
+            if self.first is None or rounds:
+                chosen = _next_round(state, neighbour, degrees)
+                updates += degrees[chosen] @ degrees[chosen]
+            else:
+                chosen = np.isin(remaining, self.first)
+            if updates > MAX_UPDATES or not chosen.any():
                 break
-            rounds.append(Round(remaining[chosen], degrees, remaining[around.indices]))
-            around, remaining = around[:, ~chosen], remaining[~chosen]
-            graph = _without_loops(graph[~chosen][:, ~chosen] + around.T @ around)
-            chosen = _next_round(graph)
+            around, kept = neighbour[chosen[state]], ~chosen[state] & ~chosen[neighbour]
+            rounds.append(Round(remaining[chosen], degrees[chosen], remaining[around]))
+            into, out = pairs(state[chosen[state]])
+            place, remaining = np.cumsum(~chosen) - 1, remaining[~chosen]
+            joined = np.r_[state[kept], around[into]], np.r_[neighbour[kept], around[out]]
+            state, neighbour = _links(len(remaining), *(place[each] for each in joined))
         if len(remaining) > MAX_DENSE_STATES:
             raise ValueError(
                 f"Eliminating this chain of {self.size:,} states leaves a dense one of "
@@ -75,17 +74,17 @@ class Pattern:
         return Plan(tuple(rounds), remaining)
 
 
-def _without_loops(graph: Any) -> Any:
-    graph = graph.tocsr()
-    graph.data &= graph.indices != np.repeat(np.arange(graph.shape[0]), np.diff(graph.indptr))
-    graph.eliminate_zeros()
-    graph.sort_indices()
-    return graph
+def _links(size: int, states: IndexTable, neighbours: IndexTable) -> tuple[IndexTable, IndexTable]:
+    """The same links in order, without repeats and loops."""
+    keys = np.sort((states * size + neighbours)[states != neighbours])
+    return np.divmod(keys[np.diff(keys, prepend=-1) > 0], size)
 
 
-def _next_round(graph: Any) -> Bool[np.ndarray, " remaining"]:
+def _next_round(
+    state: IndexTable, neighbour: IndexTable, degrees: IndexTable
+) -> Bool[np.ndarray, " remaining"]:
     """Chooses states of low degree, no two of them neighbours, or none if the core is faster."""
-    remaining, degrees = graph.shape[0], np.diff(graph.indptr)
+    remaining = len(degrees)
     chosen = np.zeros(remaining, bool)
     if remaining <= 12:
         return chosen
@@ -97,7 +96,6 @@ def _next_round(graph: Any) -> Bool[np.ndarray, " remaining"]:
     # Each pass takes the free states that outrank their free neighbours. Ties are broken at random,
     # or else a line of states would need a pass for each.
     rank = degrees + np.random.default_rng(0).permutation(remaining) / remaining
-    state, neighbour = np.repeat(np.arange(remaining), degrees), graph.indices
     while free.any():
         contested = free[state] & free[neighbour]
         state, neighbour = state[contested], neighbour[contested]

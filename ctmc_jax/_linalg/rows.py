@@ -1,12 +1,9 @@
-"""The JAX primitive that runs a kernel on every row of a batch, under any transformation.
+"""The JAX primitive that runs a function on every row of a batch, under any transformation.
 
-A kernel is fast only if it sees the whole batch, and solves only its hard rows a second time.
-`vmap` would prevent both, and `custom_vmap` has no reverse mode. So the map over rows is a
-primitive. Its rules for batching, differentiating and transposing each bind the same primitive to a
-new kernel.
-
-The executor is chosen when the primitive is lowered, once the platform is known, and only that one
-is traced.
+A solve is fast only if it sees the whole batch, and runs on what suits the platform. `vmap` would
+prevent the first, and only lowering knows the second. So the map over rows is a primitive. Its
+rules for batching, differentiating and transposing each bind it to a new function, which is traced
+only when it is lowered, for the one executor that will run it.
 """
 
 import dataclasses
@@ -19,106 +16,105 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array, PyTree
 
 from ctmc_jax._linalg import shards
-from ctmc_jax._linalg.backend import runs_natively
-from ctmc_jax._linalg.native.call import Call
-from ctmc_jax._linalg.xla.blocks import BlockSolver, Method, block_size, map_blocks
-from ctmc_jax._linalg.xla.wide import Sloped, Wide
+from ctmc_jax._linalg.derivative import drop_unused
+from ctmc_jax._linalg.executor import Executor, choose
+from ctmc_jax._linalg.xla.blocks import Cost, RowFunction, map_blocks
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Kernel:
-    """A function of flat lists of arrays, for each executor. See `map_rows`."""
+class _Program:
+    """A function of flat lists of arrays, and the other arguments of `map_rows`."""
 
-    run: BlockSolver
-    outputs: tuple[jax.ShapeDtypeStruct, ...]  # of one row
-    method: Method
-    factors: frozenset[int]  # the indices of the inputs that are not logarithms
-    footprint: int
-    native: Call | None
+    run: RowFunction
+    outputs: tuple[jax.ShapeDtypeStruct, ...]
+    cost: Callable[[], Cost]
+    kernel_orders: float
     backend: str
+    factors: frozenset[int]  # as indices
+    by_factors: bool = False
 
     def __repr__(self) -> str:
-        return f"Kernel(backend={self.backend!r})"
+        return f"Program(backend={self.backend!r})"
 
 
 def map_rows(
-    kernel: Callable[[Method, Any], tuple[PyTree, Bool[Array, " rows"]]],
+    function: Callable[[Executor, Any], tuple[PyTree, Any]],
     inputs: PyTree,
     *,
     batch_axes: int,
     outputs: PyTree,
-    factors: PyTree = None,
-    footprint: int = 1,
-    plain_first: bool = True,
-    native: Call | None = None,
+    cost: Callable[[], Cost],
+    kernel_orders: float = 0,
     backend: str = "auto",
+    factors: PyTree = None,
 ) -> Any:
-    """Maps a kernel over rows.
+    """Maps a function over rows.
 
     Args:
-        kernel: The XLA executor's form. It takes a `Method`, and the inputs with one batch axis,
-            first, whose length may be symbolic. It gives the outputs likewise, and whether each
-            row is sound. No row may depend on another, and it may not close over traced values.
-            It is traced only if it is to run, with float64 enabled except on a TPU.
+        function: Takes an `Executor`, and the inputs with one batch axis, first, whose length may
+            be symbolic. It gives the outputs likewise, and which rows are sound, or `True`. No row
+            may depend on another, and it may not close over traced values. It is traced with
+            float64 enabled, except on a TPU.
         inputs: Arrays that all begin with the same batch axes, as the outputs will.
         batch_axes: How many axes are the batch.
         outputs: The shapes and types of one row's outputs.
-        factors: The inputs that are not logarithms, and so need a derivative at a value of 0.
-        footprint: Roughly how many numbers the kernel holds for one row.
-        plain_first: Whether to try `Method.plain`, and then solve the unsound rows again.
-        native: The native executor's form, if there is one.
-        backend: Chooses between them, when the program is lowered.
+        cost: What a row costs XLA. It is called only if XLA is to run.
+        kernel_orders: How many orders of derivative the kernel has, counting the value as one.
+        backend: Chooses the executor.
+        factors: The inputs that are not logarithms, for `Executor.by_factors`.
     """
     arrays, structure = jax.tree.flatten(inputs)
     shapes, out_structure = jax.tree.flatten(outputs)
 
-    def run(method: Method, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
-        results, sound = kernel(method, jax.tree.unflatten(structure, arrays))
+    def run(executor: Executor, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
+        results, sound = function(executor, jax.tree.unflatten(structure, arrays))
         leaves = zip(jax.tree.leaves(results), shapes, strict=True)
+        sound = jnp.broadcast_to(sound, arrays[0].shape[:1])
         return [x.astype(row.dtype) for x, row in leaves], sound
 
     linear = {id(x) for x in jax.tree.leaves(factors)}
     indices = frozenset(i for i, x in enumerate(arrays) if id(x) in linear)
-    method = Method(Wide, plain_first)
-    flat = Kernel(run, tuple(shapes), method, indices, footprint, native, backend)
-    return jax.tree.unflatten(out_structure, _bind(arrays, flat, batch_axes))
+    program = _Program(run, tuple(shapes), cost, kernel_orders, backend, indices)
+    return jax.tree.unflatten(out_structure, _bind(arrays, program, batch_axes))
 
 
-def _bind(arrays: Sequence[Array], kernel: Kernel, batch_axes: int) -> list[Array]:
-    return _map_rows.bind(*shards.aligned(arrays, batch_axes), kernel=kernel, batch_axes=batch_axes)
+def _bind(arrays: Sequence[Array], program: _Program, batch_axes: int) -> list[Array]:
+    return _map_rows.bind(
+        *shards.aligned(arrays, batch_axes), program=program, batch_axes=batch_axes
+    )
 
 
-def _evaluate(*arrays: Array, kernel: Kernel, batch_axes: int) -> list[Array]:
+def _evaluate(*arrays: Array, program: _Program, batch_axes: int) -> list[Array]:
     with jax.disable_jit(False):
-        return _compiled(arrays, kernel, batch_axes)
+        return _compiled(arrays, program, batch_axes)
 
 
-def _abstract(*avals: ShapedArray, kernel: Kernel, batch_axes: int) -> list[ShapedArray]:
-    return [shards.output_type(avals, batch_axes, output) for output in kernel.outputs]
+def _abstract(*avals: ShapedArray, program: _Program, batch_axes: int) -> list[ShapedArray]:
+    return [shards.output_type(avals, batch_axes, output) for output in program.outputs]
 
 
-def _lower(context: Any, *values: Any, kernel: Kernel, batch_axes: int, platform: str) -> Any:
+def _lower(context: Any, *values: Any, program: _Program, batch_axes: int, platform: str) -> Any:
     exporting = context.module_context.lowering_parameters.for_export
-    natively = kernel.native and runs_natively(kernel.backend, platform == "cpu", exporting)
-    # A CPU that is asked for "xla" gets the very program that an accelerator does.
-    block = block_size(kernel.footprint, in_cache=platform == "cpu" and kernel.backend != "xla")
+    executor = choose(program.backend, platform, exporting, program.kernel_orders > 0)
+    executor = dataclasses.replace(executor, by_factors=program.by_factors)
+    run = functools.partial(_without_dead_code, program.run)
 
     def within_shard(*arrays: Array) -> list[Array]:
         batch = arrays[0].shape[:batch_axes]
         rows = [x.reshape(math.prod(batch), *x.shape[batch_axes:]) for x in arrays]
         if 0 in batch:
-            outputs = [jnp.zeros((0, *row.shape), row.dtype) for row in kernel.outputs]
-        elif kernel.native and natively:
-            outputs = kernel.native(rows, kernel.outputs)
+            outputs = [jnp.zeros((0, *row.shape), row.dtype) for row in program.outputs]
+        elif executor.native:
+            outputs, _ = run(executor, rows)
         else:
-            outputs = map_blocks(kernel.run, kernel.method, rows, block)
+            outputs = map_blocks(run, executor, rows, program.cost())
         return [x.reshape(*batch, *x.shape[1:]) for x in outputs]
 
     if platform == "tpu" and any(aval.dtype == jnp.float64 for aval in context.avals_in):
@@ -128,6 +124,14 @@ def _lower(context: Any, *values: Any, kernel: Kernel, batch_axes: int, platform
         if context.dim_var_values and jax.config.jax_enable_x64 != outer:
             context = _with_dimensions_retyped(context)
         return shards.lower(within_shard, context, values, batch_axes)
+
+
+def _without_dead_code(run: RowFunction, executor: Executor, arrays: Sequence[Array]) -> Any:
+    """XLA cannot drop the unused results of a call to the kernel, and is slow to drop the rest."""
+    traced = jax.make_jaxpr(functools.partial(run, executor))(arrays)
+    pruned, _ = partial_eval.dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), True)
+    *outputs, sound = jaxpr_as_fun(ClosedJaxpr(pruned, traced.consts))(*arrays)
+    return outputs, sound
 
 
 def _with_dimensions_retyped(context: Any) -> Any:
@@ -148,42 +152,45 @@ def _with_dimensions_retyped(context: Any) -> Any:
 
 
 def _batch(
-    arrays: Sequence[Array], axes: Sequence[int | None], *, kernel: Kernel, batch_axes: int
+    arrays: Sequence[Array], axes: Sequence[int | None], *, program: _Program, batch_axes: int
 ) -> tuple[list[Array], list[int]]:
     size = next(x.shape[axis] for x, axis in zip(arrays, axes, strict=True) if axis is not None)
     arrays = [
         jnp.broadcast_to(x, (size, *x.shape)) if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(arrays, axes, strict=True)
     ]
-    return _bind(arrays, kernel, batch_axes + 1), [0] * len(kernel.outputs)
+    return _bind(arrays, program, batch_axes + 1), [0] * len(program.outputs)
 
 
 def _jvp(
-    primals: Sequence[Array], tangents: Sequence[Any], *, kernel: Kernel, batch_axes: int
+    primals: Sequence[Array], tangents: Sequence[Any], *, program: _Program, batch_axes: int
 ) -> tuple[list[Array], list[Any]]:
     moving = [i for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
-    real = [i for i, out in enumerate(kernel.outputs) if jnp.issubdtype(out.dtype, jnp.floating)]
-    smooth, count = _with_outputs(kernel, real), len(primals)
+    real = [i for i, out in enumerate(program.outputs) if jnp.issubdtype(out.dtype, jnp.floating)]
+    smooth, count = _with_outputs(program, real), len(primals)
 
-    def run(method: Method, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
-        function = _varying(smooth, method, arrays[:count], moving)
+    def run(executor: Executor, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
+        function = _varying(smooth, executor, arrays[:count], moving)
         at = [arrays[i] for i in moving]
-        return _handle_overflow(
-            method, *jax.jvp(function, [at], [list(arrays[count:])], has_aux=True)[1:]
+        return _unless_overflown(
+            executor, *jax.jvp(function, [at], [list(arrays[count:])], has_aux=True)[1:]
         )
 
-    outputs = _bind(primals, kernel, batch_axes)
+    outputs = _bind(primals, program, batch_axes)
     operands = [*primals, *(tangents[i] for i in moving)]
-    native = smooth.native and smooth.native.pushed(moving)
-    method = kernel.method._replace(number=Sloped) if kernel.factors & {*moving} else kernel.method
-    pushed = dataclasses.replace(smooth, run=run, method=method, native=native)
-    tangents = _bind(operands, pushed, batch_axes)
+    derivative = dataclasses.replace(
+        smooth,
+        run=run,
+        kernel_orders=program.kernel_orders - 1,
+        by_factors=program.by_factors or not program.factors.isdisjoint(moving),
+    )
+    tangents = _bind(operands, derivative, batch_axes)
     zeros = [ad.Zero(jax.typeof(output).to_tangent_aval()) for output in outputs]
     return outputs, _replaced(zeros, real, tangents)
 
 
 def _transpose(
-    cotangents: Sequence[Any], *operands: Any, kernel: Kernel, batch_axes: int
+    cotangents: Sequence[Any], *operands: Any, program: _Program, batch_axes: int
 ) -> list[Array | None]:
     linear = [i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand)]
     known = [i for i in range(len(operands)) if i not in linear]
@@ -194,74 +201,56 @@ def _transpose(
     avals = [operands[i].aval for i in linear]
     outputs = tuple(jax.ShapeDtypeStruct(aval.shape[batch_axes:], aval.dtype) for aval in avals)
 
-    def run(method: Method, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
+    def run(executor: Executor, arrays: Sequence[Array]) -> tuple[list[Array], Array]:
         fixed = _replaced(nothing, known, arrays[: len(known)])
-        function = _varying(_with_outputs(kernel, used), method, fixed, linear)
+        function = _varying(_with_outputs(program, used), executor, fixed, linear)
         origin = [jnp.zeros((arrays[0].shape[0], *out.shape), out.dtype) for out in outputs]
-        _, pull_back, sound = jax.vjp(function, origin, has_aux=True)
-        return _handle_overflow(method, pull_back(list(arrays[len(known) :]))[0], sound)
+        _, vjp, sound = jax.vjp(function, origin, has_aux=True)
+        return _unless_overflown(executor, vjp(list(arrays[len(known) :]))[0], sound)
 
     arrays = [*(operands[i] for i in known), *(cotangents[i] for i in used)]
-    native = kernel.native and kernel.native.transposed(linear, used)
-    factors = frozenset(place for place, i in enumerate(known) if i in kernel.factors)
-    transposed = dataclasses.replace(
-        kernel, run=run, outputs=outputs, factors=factors, native=native
-    )
+    factors = frozenset(place for place, i in enumerate(known) if i in program.factors)
+    transposed = dataclasses.replace(program, run=run, outputs=outputs, factors=factors)
     return _replaced(nothing, linear, _bind(arrays, transposed, batch_axes))
 
 
-def _handle_overflow(
-    method: Method, tangents: list[Array], sound: Array
+def _unless_overflown(
+    executor: Executor, tangents: list[Array], sound: Array
 ) -> tuple[list[Array], Array]:
-    """Handles derivatives that overflow.
-
-    In plain floats their rows become unsound, to be solved again. In `Sloped` numbers they
-    saturate.
-    """
-    if method.plain:
+    """In plain floats, a row whose derivative overflows is unsound."""
+    if executor.plain:
         tangents = lax.optimization_barrier(tangents)  # Or XLA works them out again for the check.
         for tangent in tangents:
             sound &= jnp.isfinite(tangent).all(range(1, tangent.ndim))
-    elif method.number is Sloped:
+    elif executor.by_factors and not executor.native:  # It saturates, so that 0 times it is 0.
         bounds = (float(jnp.finfo(tangent.dtype).max) / 256 for tangent in tangents)
-        tangents = [
-            tangent.clip(-bound, bound) for tangent, bound in zip(tangents, bounds, strict=True)
-        ]
+        tangents = [x.clip(-bound, bound) for x, bound in zip(tangents, bounds, strict=True)]
     return tangents, sound
 
 
-def _drop_unused(used: list[bool], *arguments: Any) -> tuple[list[bool], JaxprEqn | None]:
-    """The rule for dead code elimination: the kernel stops computing unused outputs."""
-    # JAX versions differ in what else they pass to this rule.
-    [equation] = [argument for argument in arguments if isinstance(argument, JaxprEqn)]
-    kept = [i for i, is_used in enumerate(used) if is_used]
-    if not kept:
-        return [False] * len(equation.invars), None
-    params = equation.params | {"kernel": _with_outputs(equation.params["kernel"], kept)}
-    outvars = [equation.outvars[i] for i in kept]
-    return [True] * len(equation.invars), equation.replace(outvars=outvars, params=params)
+def _keeping(params: dict, kept: list[int]) -> dict:
+    return {"program": _with_outputs(params["program"], kept)}
 
 
-def _with_outputs(kernel: Kernel, kept: list[int]) -> Kernel:
-    """A kernel that computes only the outputs whose indices are `kept`."""
-    if len(kept) == len(kernel.outputs):
-        return kernel
+def _with_outputs(program: _Program, kept: list[int]) -> _Program:
+    """A program that computes only the outputs whose indices are `kept`."""
+    if len(kept) == len(program.outputs):
+        return program
 
     def some(run: Callable, *arguments: Any) -> tuple[list[Array], Array]:
         outputs, sound = run(*arguments)
         return [outputs[i] for i in kept], sound
 
     return dataclasses.replace(
-        kernel,
-        run=functools.partial(some, kernel.run),
-        outputs=tuple(kernel.outputs[i] for i in kept),
-        native=kernel.native and kernel.native.only(kept),
+        program,
+        run=functools.partial(some, program.run),
+        outputs=tuple(program.outputs[i] for i in kept),
     )
 
 
-def _varying(kernel: Kernel, method: Method, arrays: Sequence, free: list[int]) -> Callable:
-    """The kernel as a function of the inputs whose indices are `free`, with the others fixed."""
-    return lambda values: kernel.run(method, _replaced(arrays, free, values))
+def _varying(program: _Program, executor: Executor, arrays: Sequence, free: list[int]) -> Callable:
+    """The program as a function of the inputs whose indices are `free`, with the others fixed."""
+    return lambda values: program.run(executor, _replaced(arrays, free, values))
 
 
 def _replaced(items: Sequence, indices: list[int], values: Sequence) -> list:
@@ -281,4 +270,4 @@ mlir.register_lowering(_map_rows, functools.partial(_lower, platform="tpu"), pla
 batching.primitive_batchers[_map_rows] = _batch
 ad.primitive_jvps[_map_rows] = _jvp
 ad.primitive_transposes[_map_rows] = _transpose
-partial_eval.dce_rules[_map_rows] = _drop_unused
+partial_eval.dce_rules[_map_rows] = functools.partial(drop_unused, _keeping)

@@ -58,8 +58,24 @@ class Scaled:
     def dtype(self) -> jnp.dtype:
         return (self.log if self.factor is None else self.factor).dtype
 
+    def coefficient(self) -> Array:
+        """The numbers in units of their present e^log, as derivative.py has them."""
+        if self.log is None:
+            return self.factor
+        growth = _growth(jnp.where(jnp.isfinite(self.log), self.log, 0))
+        return growth if self.factor is None else growth * jnp.nan_to_num(self.factor, posinf=0)
+
     def broadcast(self, batch: tuple[int, ...], dtype: DTypeLike, ndim: int = 1) -> Self:
         """Casts to `dtype`, and broadcasts the axes before the last `ndim` to the batch shape."""
         return jax.tree.map(
             lambda x: jnp.broadcast_to(jnp.asarray(x, dtype), (*batch, *x.shape[-ndim:])), self
         )
+
+
+@jax.custom_jvp
+def _growth(logs: Array) -> Array:
+    """A constant 1 with the derivatives of an exponential."""
+    return jnp.ones_like(logs)
+
+
+_growth.defjvps(lambda d_logs, _, logs: _growth(logs) * d_logs)

@@ -59,7 +59,7 @@ def lower(function: Callable, context: Any, values: Sequence[Any], batch_axes: i
         function = jax.shard_map(
             function, mesh=mesh, in_specs=spec, out_specs=spec, axis_names=free, check_vma=False
         )
-    # The kernel's constants are the same on every device, and its inputs need not say otherwise.
+    # The function's constants are the same on every device, and its inputs need not say otherwise.
     invariant = ShapedArray((), bool).manual_axis_type
     avals = [aval.update(manual_axis_type=invariant) for aval in context.avals_in]
     return mlir.lower_fun(function)(context.replace(avals_in=avals), *values)

@@ -1,155 +1,116 @@
-"""The functions that the rest of the package calls to solve chains and ensembles.
+"""The solves of a batch of chains, on either executor.
 
 In each call, all the arrays have one float type and the same batch axes, which come first.
 """
 
-import dataclasses
+import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float
 
-from ctmc_jax._linalg import large
-from ctmc_jax._linalg.evidence import Evidence
+from ctmc_jax._linalg.executor import MAX_DENSE_STATES, MAX_FRONT_BYTES, Executor, expects_kernel
 from ctmc_jax._linalg.graph import Graph
-from ctmc_jax._linalg.layout import Layout
-from ctmc_jax._linalg.native import call
-from ctmc_jax._linalg.outcome import row_shapes
-from ctmc_jax._linalg.plan import Pattern
+from ctmc_jax._linalg.native import chains as native
+from ctmc_jax._linalg.native import fronts
 from ctmc_jax._linalg.rows import map_rows
 from ctmc_jax._linalg.scaled import Scaled
-from ctmc_jax._linalg.xla import chain, steps
-from ctmc_jax._linalg.xla import ensemble as xla_ensemble
-from ctmc_jax._linalg.xla import hitting as xla_hitting
+from ctmc_jax._linalg.xla import factors, hitting, steps
 from ctmc_jax._linalg.xla import stationary as xla_stationary
-from ctmc_jax._linalg.xla import transient as xla_transient
-
-# Values, their logarithms, and the status.
-WithLogs = tuple[Array, Array, Array]
+from ctmc_jax._linalg.xla.blocks import Cost
 
 _STATUS = jax.ShapeDtypeStruct((), jnp.int32)
-
-
-class Merged(NamedTuple):
-    """The fields of a `Combination`."""
-
-    probs: Float[Array, "*batch classes"]
-    log_probs: Float[Array, "*batch classes"]
-    prediction: Int[Array, "*batch"]
-    relevance: Float[Array, "*batch classifiers"]
-    status: Int[Array, "*batch"]
 
 
 def stationary(
     graph: Graph, rates: Scaled, initial: Scaled | None, backend: str
 ) -> Sequence[Array]:
     """Each chain's limit from the `[..., n]` start, as the fields of a `Solution`."""
-    if large.applies_to(graph, backend):
-        return large.stationary(graph, rates, initial, backend)
-    _refuse_early(graph.pattern, backend)
-    by_state = _row(rates, graph.size)
+
+    def solve(executor: Executor, inputs: tuple) -> tuple[Sequence[Array], Any]:
+        if executor.native:
+            return native.stationary(graph, *inputs), True
+        return xla_stationary.stationary(executor, graph, *inputs)
+
+    by_state = jax.ShapeDtypeStruct((graph.size,), rates.dtype)
     return map_rows(
-        functools.partial(xla_stationary.kernel, graph),
+        solve,
         (rates, initial),
         batch_axes=len(rates.shape) - graph.ndim,
-        outputs=(by_state, by_state, _STATUS, _row(rates)),
-        factors=(rates.factor, initial and initial.factor),
-        footprint=chain.footprint(graph.pattern, graph.size),
-        plain_first=not xla_stationary.is_small(graph),
-        native=call.stationary(graph.pattern, graph.size, rates, initial),
+        outputs=[by_state, by_state, _STATUS, jax.ShapeDtypeStruct((), rates.dtype)],
+        cost=functools.partial(_cost, graph, 1),
+        kernel_orders=math.inf,
         backend=backend,
-    )
-
-
-def merge(layout: Layout, evidence: Evidence, hard: bool, backend: str) -> Merged:
-    """The `ctmc` rule. With `hard`, each classifier gives all its mass to its top class."""
-    if hard:  # The top class is piecewise constant, so only the weights and the start can move it.
-        fixed = jax.lax.stop_gradient(evidence)
-        evidence = dataclasses.replace(fixed, weights=evidence.weights, initial=evidence.initial)
-    if not xla_ensemble.is_small(layout):
-        _refuse_early(layout.pattern, backend)
-    first = jax.tree.leaves(evidence)[0]
-    outputs = map_rows(
-        functools.partial(xla_ensemble.kernel, layout, hard),
-        evidence,
-        batch_axes=first.ndim - 1,
-        outputs=row_shapes(layout, first.dtype),
-        factors=(evidence.probs, [x.factor for x in (evidence.weights, evidence.initial) if x]),
-        footprint=xla_ensemble.footprint(layout),
-        plain_first=not xla_ensemble.is_small(layout),
-        native=call.merge(layout, evidence, hard),
-        backend=backend,
-    )
-    return Merged(*outputs)
-
-
-def hitting_times(graph: Graph, rates: Scaled, mask: Float[Array, "*batch n"]) -> WithLogs:
-    """The mean times to the states where the mask is positive. A NaN in it makes a row invalid."""
-    return _until_stopped(xla_hitting.times_kernel, graph, rates, mask, (graph.size,))
-
-
-def absorption(graph: Graph, rates: Scaled, masks: Float[Array, "*batch k n"]) -> WithLogs:
-    """The `[..., n, k]` probabilities of entering each of k masked sets before the others."""
-    shape = graph.size, masks.shape[-2]
-    return _until_stopped(xla_hitting.absorption_kernel, graph, rates, masks, shape)
-
-
-def transient(graph: Graph, rates: Scaled, initial: Scaled, times: Scaled) -> WithLogs:
-    """The distributions from `[..., starts, n]` masses at a `[..., 1]` time, each with a status."""
-    starts, size = initial.shape[-2:]
-    by_state = _row(rates, starts, size)
-    return map_rows(
-        functools.partial(xla_transient.kernel, graph),
-        (rates, initial, times),
-        batch_axes=len(times.shape) - 1,
-        outputs=(by_state, by_state, jax.ShapeDtypeStruct((starts,), jnp.int32)),
-        factors=(rates.factor, initial.factor, times.factor),
-        footprint=(24 * size + 4 * starts) * size,
-    )
-
-
-def with_float64(
-    function: Callable, inputs: PyTree, *, batch_axes: int, outputs: PyTree, footprint: int
-) -> PyTree:
-    """Maps a function of a block of rows, which may use float64 except on a TPU. See `map_rows`."""
-
-    def kernel(_: Any, block: PyTree) -> tuple[PyTree, Array]:
-        return function(block), jnp.ones(jax.tree.leaves(block)[0].shape[0], bool)
-
-    return map_rows(
-        kernel,
-        inputs,
-        batch_axes=batch_axes,
-        outputs=outputs,
-        footprint=footprint,
-        plain_first=False,
-    )
-
-
-def _until_stopped(
-    kernel: Callable, graph: Graph, rates: Scaled, masks: Array, shape: tuple[int, ...]
-) -> WithLogs:
-    if large.applies_to(graph):
-        return large.until_stopped(graph, rates, masks, timed=len(shape) == 1)
-    return map_rows(
-        functools.partial(kernel, graph),
-        (rates, masks),
-        batch_axes=len(rates.shape) - graph.ndim,
-        outputs=(_row(rates, *shape), _row(rates, *shape), _STATUS),
         factors=rates.factor,
-        footprint=chain.footprint(graph.pattern, graph.size) + 8 * math.prod(shape),
     )
 
 
-def _refuse_early(pattern: Pattern | None, backend: str) -> None:
-    """Checks the size of an XLA program while tracing, if it is already clear that one will run."""
-    if backend == "xla" or (backend == "auto" and jax.default_backend() != "cpu"):
-        steps.check_size(pattern)
+def until_stopped(
+    graph: Graph, rates: Scaled, masks: Float[Array, "*batch sets n"], timed: bool, backend: str
+) -> Sequence[Array]:
+    """The `[..., n, sets]` chances of entering each set first, their logarithms, and the status.
+
+    With `timed` there is one set, and they are the mean times to it instead. A set is where its
+    mask is positive, and a NaN in a mask makes the row invalid.
+    """
+
+    def solve(executor: Executor, inputs: tuple[Scaled, Array]) -> tuple[Sequence[Array], Any]:
+        if executor.native:
+            return native.until_stopped(graph, *inputs, timed=timed), True
+        return hitting.until_stopped(executor, graph, *inputs, timed=timed)
+
+    answers = jax.ShapeDtypeStruct((graph.size, masks.shape[-2]), rates.dtype)
+    return map_rows(
+        solve,
+        (rates, masks),
+        batch_axes=masks.ndim - 2,
+        outputs=[answers, answers, _STATUS],
+        cost=functools.partial(_cost, graph, masks.shape[-2]),
+        kernel_orders=math.inf,
+        backend=backend,
+    )
 
 
-def _row(like: Scaled, *shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, like.dtype)
+def check_elimination(graph: Graph, backend: str) -> None:
+    """Raises `ValueError` if the chain is too large to eliminate, as far as tracing can tell."""
+    if not graph.pattern:
+        check_dense(graph)
+    elif not expects_kernel(backend):
+        with suggesting_kernel():
+            steps.check_size(graph.pattern)
+    elif native.has_fronts(graph) and not fronts.fits(graph.pattern):
+        raise ValueError(
+            f"Eliminating this chain of {graph.size:,} states would take "
+            f"{fronts.tree_of(graph.pattern).bytes / 1e9:,.1f} GB of memory, past the "
+            f"limit of {MAX_FRONT_BYTES / 1e9:g} GB."
+        )
+
+
+def check_dense(graph: Graph) -> None:
+    """Raises `ValueError` if the chain is too large to hold as a matrix."""
+    if graph.size > MAX_DENSE_STATES:
+        raise ValueError(
+            f"The chain has {graph.size:,} states, past the limit of {MAX_DENSE_STATES:,} for a "
+            "dense matrix."
+        )
+
+
+@contextlib.contextmanager
+def suggesting_kernel() -> Iterator[None]:
+    """When XLA refuses a sparse chain, adds that the kernel could solve it."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(
+            f"{error} Only the native kernel takes larger sparse chains. It runs on a CPU, and "
+            "cannot be exported."
+        ) from None
+
+
+@suggesting_kernel()
+def _cost(graph: Graph, sets: int) -> Cost:
+    return factors.cost(graph, 8 * sets * graph.size)

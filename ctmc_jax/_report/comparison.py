@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ctmc_jax._base.status import Status
-from ctmc_jax._ensemble.comparing import Comparison
+from ctmc_jax._ensemble.evaluation.comparing import Comparison
 from ctmc_jax._report.table import Table
 
 # Each score's heading, its factor, and its decimals.

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from ctmc_jax._base.status import Status
-from ctmc_jax._ensemble.comparing import Comparison
 from ctmc_jax._ensemble.coverage import Coverage
-from ctmc_jax._ensemble.explaining import Explanation
+from ctmc_jax._ensemble.evaluation.comparing import Comparison
+from ctmc_jax._ensemble.evaluation.explaining import Explanation
 from ctmc_jax._report.figure import new_figure
 
 if TYPE_CHECKING:

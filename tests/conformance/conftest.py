@@ -1,24 +1,37 @@
-"""Runs every test here unchanged on each executor, and on each instruction set of the kernel."""
+"""Runs every test here unchanged on each instruction set of the kernel, and on XLA.
 
+A test marked `unrolled` also runs in the form that XLA has on an accelerator.
+"""
+
+import dataclasses
 import functools
 
 import jax
 import pytest
 
 import ctmc_jax as cj
-from ctmc_jax._linalg.native import library
+from ctmc_jax._linalg import executor as choice
+from ctmc_jax._linalg import library, rows
+
+ON_XLA = "xla", "xla-unrolled"
 
 
-@pytest.fixture(scope="module", autouse=True, params=[*library.available()[::-1], "xla"])
+@pytest.fixture(scope="module", autouse=True, params=[*library.available()[::-1], *ON_XLA])
 def executor(request):
-    backend = "xla" if request.param == "xla" else "native"
+    backend = "xla" if request.param in ON_XLA else "native"
     with pytest.MonkeyPatch.context() as patch:
         if backend == "native":
             patch.setenv("CTMC_JAX_VECTORS", request.param)
-        for name in ("combine", "stationary"):
+        if request.param == "xla-unrolled":
+            patch.setattr(
+                rows,
+                "choose",
+                lambda *given: dataclasses.replace(choice.choose(*given), on_cpu=False),
+            )
+        for name in ("combine", "stationary", "hitting_times", "absorption_probabilities"):
             patch.setattr(cj, name, functools.partial(getattr(cj, name), backend=backend))
         jax.clear_caches()
-        yield request.param
+        yield "xla" if backend == "xla" else request.param
     jax.clear_caches()
 
 
@@ -31,12 +44,13 @@ def strict_promotion():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("higher_order"):
+    def applies(item):
+        executor = getattr(item, "callspec", None) and item.callspec.params.get("executor")
+        marks = {mark.name for mark in item.iter_markers()}
+        if executor == "xla-unrolled" or (executor == "xla" and "long_program" in marks):
             item.add_marker(pytest.mark.slow)
-            if item.callspec.params["executor"] in library.available()[:-1]:
-                item.add_marker(pytest.mark.skip("XLA finds these, whatever the instruction set"))
-        if item.get_closest_marker("repeats_on_xla") and item.callspec.params["executor"] == "xla":
-            item.add_marker(pytest.mark.exhaustive)
-        if item.get_closest_marker("slow_on_xla") and item.callspec.params["executor"] == "xla":
-            item.add_marker(pytest.mark.slow)
+        if executor == "xla-unrolled":
+            return "unrolled" in marks and "kernel_only" not in marks
+        return executor != "xla" or "kernel_only" not in marks
+
+    items[:] = filter(applies, items)

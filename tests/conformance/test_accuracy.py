@@ -51,7 +51,7 @@ def solved(coverage):
 
 
 @pytest.mark.parametrize("name", COVERAGES)
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_float32_is_accurate_on_every_kind_of_coverage(name):
     coverage = COVERAGES[name]
     logits, expected = solved(coverage)
@@ -65,7 +65,7 @@ def test_float32_is_accurate_on_every_kind_of_coverage(name):
 
 
 @pytest.mark.parametrize("name", ["nested", "one-vs-one"])
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_float64_is_accurate_with_weights(name):
     coverage, scales = COVERAGES[name], np.repeat([1, 30, 100, 1000], 3)
     logits = gaussian(reference.width(coverage), scales=scales).astype(float)
@@ -76,7 +76,7 @@ def test_float64_is_accurate_with_weights(name):
     np.testing.assert_allclose(result.log_probs, expected, rtol=0, atol=1e-10)
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_large_batch_of_mixed_rows_is_right_in_every_row():
     # Enough rows for many blocks, a ragged last one, and each kind of number in one chunk.
     coverage, scales = cj.Coverage.ring(12, 6, 4), np.resize([1, 1, 30, 1, 100, 1000, 1], 44021)
@@ -86,7 +86,7 @@ def test_a_large_batch_of_mixed_rows_is_right_in_every_row():
 
 
 @pytest.mark.parametrize("states", [1, 2, 5, 45, 67, 170])
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_dense_chains_are_accurate_in_every_size_of_panel(states):
     scales = np.array([1, 3, 30, 100])
     log_rates = gaussian(states, states, scales=scales)
@@ -101,7 +101,7 @@ def test_many_equal_terms_add_up_without_drift(rows):
     np.testing.assert_allclose(result.probs, 1 / 21_841, rtol=2e-5)
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_the_widest_panels_hold_detailed_balance():
     rng = np.random.default_rng(0)
     log_probs, flows = rng.normal(0, 5, 420), rng.random((420, 420))
@@ -110,7 +110,7 @@ def test_the_widest_panels_hold_detailed_balance():
     assert_log_close(cj.stationary(rates).check().log_probs, expected)
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_the_unit_of_time_does_not_matter():
     log_rates = gaussian(45, 45, scales=np.full(4, 3))
     units = np.array([1e-30, 1e-12, 1e12, 1e32])[:, None, None]
@@ -118,7 +118,7 @@ def test_the_unit_of_time_does_not_matter():
     assert_log_close(solution.log_probs, reference.log_stationary(log_rates))
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_million_repeats_of_an_edge_add_up():
     sources = np.r_[np.zeros(10**6, int), 1]
     edges = cj.EdgeList(sources, 1 - sources, np.float32(np.r_[np.full(10**6, 0.1), 10**5]))

@@ -61,6 +61,7 @@ def test_classifiers_that_disagree():
     ],
     ids=["nearly separate", "separate", "periodic", "vast", "float64 range", "still"],
 )
+@pytest.mark.unrolled
 def test_awkward_chains(text, probs, status):
     assert_answer(cj.stationary(chain(4, text)), probs, cj.Status[status])
 
@@ -115,7 +116,7 @@ def test_half_precision_in_shuffled_columns_is_solved_in_float32():
 
 
 @pytest.mark.parametrize("rows", [0, 1, 1_000_003])
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_every_row_of_any_batch_is_the_chain_alone(rows):
     result = cj.stationary(np.broadcast_to(chain(3, "0>1:1 1>2:2 2>0:4").astype("f"), (rows, 3, 3)))
     assert_answer(result, np.broadcast_to(np.array([4, 2, 1]) / 7, (rows, 3)))

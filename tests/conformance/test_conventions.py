@@ -67,7 +67,7 @@ def test_a_slow_leak_from_a_fast_chain_is_invalid():
     assert statuses([[[-100.5, 100], [100, -100]], [[-1.01, 1], [1, -1]]]).tolist() == [INVALID] * 2
 
 
-@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.slow_on_xla)])
+@pytest.mark.parametrize("sparse", [False, pytest.param(True, marks=pytest.mark.long_program)])
 def test_generators_pass_as_published_and_their_transposes_do_not(sparse):
     for scale, decimals in (1, 20), (1, 3), (0.01, 3), (0.001, 3), (0.01, 4), (1e-4, 6):
         published = generators(scale).round(decimals)

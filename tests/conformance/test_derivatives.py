@@ -18,7 +18,7 @@ def normal(*shape, seed=0):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-@pytest.mark.higher_order
+@pytest.mark.long_program
 def test_first_and_second_derivatives_by_logits_and_weights_in_both_modes():
     scales = np.array([[1], [30], [1000]])  # the last overflows even float64
     x = np.concatenate([normal(3, 13) * scales, np.exp(normal(3, 4))], axis=1)
@@ -46,7 +46,8 @@ def test_first_and_second_derivatives_by_logits_and_weights_in_both_modes():
 @pytest.mark.parametrize(
     ("coverage", "copies"), [(reference.nested(), 1), (RING, 4000)], ids=["few", "many"]
 )
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
+@pytest.mark.unrolled
 def test_per_example_float32_gradients_hold_at_scale_30(coverage, copies):
     logits = (normal(6, reference.width(coverage)) * [[3], [3], [30], [30], [30], [30]]).astype("f")
     labels = np.arange(6, dtype=np.int32)
@@ -59,7 +60,7 @@ def test_per_example_float32_gradients_hold_at_scale_30(coverage, copies):
         )
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_dense_chain_in_panels_has_right_and_finite_gradients():
     # A birth-death chain: most rates are 0, and the steeper one leaves float32's range.
     size, births = 40, np.array([0.8, 0.01])[:, None, None]
@@ -74,7 +75,7 @@ def test_a_dense_chain_in_panels_has_right_and_finite_gradients():
     np.testing.assert_allclose((np.asarray(gradient) * direction).sum((1, 2)), exact, atol=1e-3)
 
 
-@pytest.mark.higher_order
+@pytest.mark.long_program
 def test_a_rate_is_learnt_from_zero():
     def first(x, scale):
         rates = jnp.array([[0.0, 1, 0], [x, 0, 2], [4, 0, 0]])
@@ -90,7 +91,7 @@ def test_a_rate_is_learnt_from_zero():
     np.testing.assert_allclose(curvatures, -0.069971, atol=1e-6)
 
 
-@pytest.mark.higher_order
+@pytest.mark.long_program
 def test_reverse_over_reverse_gives_the_second_derivative():
     def first(a):
         return cj.stationary(jnp.array([[0, a], [3, 0]])).probs[0]
@@ -99,7 +100,7 @@ def test_reverse_over_reverse_gives_the_second_derivative():
     np.testing.assert_allclose(both, [-3 / 16, 3 / 32], rtol=1e-6)
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_any_weight_or_probability_is_learnt_from_zero():
     # Without any one of these classifiers, the rest still connect every class.
     coverage = cj.Coverage([[0, 1, 2, 3], [1, 2, 4, 5], [0, 2, 3, 4, 5], [0, 1, 5]])
@@ -122,7 +123,7 @@ def test_any_weight_or_probability_is_learnt_from_zero():
         np.testing.assert_allclose((gradient * direction).sum(1), one_sided, atol=1e-5)
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_weight_from_zero_between_general_classifiers():
     coverage, probs = cj.Coverage([[0, 1], [0, 1]]), [[0.2, 0.8], [0.9, 0.1]]
 
@@ -140,7 +141,7 @@ def test_a_masked_column_has_no_gradient():
 
 
 @pytest.mark.parametrize("rule", ["ctmc", "m-prod"])
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_bad_rows_and_switched_off_classifiers_add_exactly_nothing(rule):
     clean = normal(6, 13).astype(np.float32)
     clean[1, 2] = clean[4, 0] = -np.inf

@@ -8,13 +8,13 @@ import reference
 import ctmc_jax as cj
 
 ROWS = 21
-pytestmark = pytest.mark.slow_on_xla
+pytestmark = pytest.mark.long_program
 seeds = pytest.mark.parametrize(
     "seed",
     [
         *range(2),
-        *(pytest.param(seed, marks=pytest.mark.repeats_on_xla) for seed in range(2, 5)),
-        pytest.param(5, marks=[pytest.mark.repeats_on_xla, pytest.mark.slow]),  # the largest
+        *(pytest.param(seed, marks=pytest.mark.kernel_only) for seed in range(2, 5)),
+        pytest.param(5, marks=[pytest.mark.kernel_only, pytest.mark.slow]),  # the largest
     ],
 )
 

@@ -21,7 +21,8 @@ def assert_limits(result, rates, starts):
     assert set(np.asarray(result.status)) == {cj.Status.OK, cj.Status.NOT_UNIQUE}
 
 
-@pytest.mark.parametrize("states", [7, pytest.param(42, marks=pytest.mark.slow_on_xla)])
+@pytest.mark.parametrize("states", [7, pytest.param(42, marks=pytest.mark.long_program)])
+@pytest.mark.unrolled
 def test_a_dense_chain_gives_its_limit_from_the_start(states):
     rng = np.random.default_rng(0)
     density = np.linspace(0.5, 6, 60)[:, None, None] / states
@@ -35,7 +36,7 @@ def test_a_dense_chain_gives_its_limit_from_the_start(states):
 @pytest.mark.parametrize(
     "coverage", [reference.nested(), cj.Coverage.one_vs_one(5)], ids=["classifiers", "atoms"]
 )
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_an_ensemble_with_masks_and_switches_gives_its_limit(coverage):
     rng, rows = np.random.default_rng(0), 60
     sparsity = np.linspace(0, 0.95, rows)[:, None]

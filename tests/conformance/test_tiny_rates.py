@@ -19,7 +19,6 @@ both_modes = pytest.mark.parametrize("jacobian", [jax.jacrev, jax.jacfwd])
     ("rates", "state", "expected"),
     [([[0, 1, 2], [0, 0, 3], [0, 1, 0]], 1, -1 / 16), ([[0, 1], [0, 0]], 0, 1)],
 )
-@pytest.mark.slow_on_xla
 def test_a_rate_from_1_to_0_in_every_order(rates, state, expected, jacobian):
     orders = np.eye(len(rates), dtype="f")[list(itertools.permutations(range(len(rates))))]
 
@@ -35,11 +34,11 @@ def test_a_rate_from_1_to_0_in_every_order(rates, state, expected, jacobian):
 @pytest.mark.parametrize(
     "classes",
     [
-        pytest.param(order, marks=pytest.mark.repeats_on_xla if order != (2, 1, 0) else ())
+        pytest.param(order, marks=pytest.mark.kernel_only if order != (2, 1, 0) else ())
         for order in itertools.permutations(range(3))
     ],
 )
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_probability_in_every_order(classes, jacobian):
     coverage = cj.Coverage([[0, 1], [1, 2]], classes)
 
@@ -51,7 +50,7 @@ def test_a_probability_in_every_order(classes, jacobian):
 
 
 @both_modes
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_probability_with_a_temperature(jacobian):
     def probs(x, temperature):
         given = [[0.5, 0.5], jnp.stack([x, 1 - x])]
@@ -74,7 +73,7 @@ def assert_within_share_of_largest(got, expected):
 
 @both_modes
 @pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_random_chains_with_rarely_entered_states(sparse, jacobian):
     rng, size = np.random.default_rng(0), 16 if sparse else 5
     links = ~np.eye(size, dtype=bool)
@@ -94,7 +93,7 @@ def test_random_chains_with_rarely_entered_states(sparse, jacobian):
 
 
 @both_modes
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_random_ensembles_with_tiny_probabilities_and_weights(jacobian):
     # Without any one of these classifiers, the rest still connect every class.
     coverage = cj.Coverage([[0, 1, 2, 3], [1, 2, 4, 5], [0, 2, 3, 4, 5], [0, 1, 5]])
@@ -126,7 +125,7 @@ def test_random_ensembles_with_tiny_probabilities_and_weights(jacobian):
 
 
 @both_modes
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_log_rates_of_a_chain_that_nearly_falls_apart(jacobian):
     rng = np.random.default_rng(0)
     across = np.arange(6)[:, None] % 3 != np.arange(6) % 3

@@ -66,7 +66,7 @@ def test_equal_coverages_share_one_compilation(caplog):
     assert compilations([[8, 7], [8, 9]], 1) == 1
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_a_gradient_passes_through_checkpoint_and_scan():
     def loss(weights):
         step = jax.checkpoint(lambda total, logits: (total + solve(logits, weights).sum(), None))
@@ -113,7 +113,7 @@ def test_a_batch_sharded_by_jit_alone_needs_no_collective():
 
 @needs_devices
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_shared_weights_get_their_gradient_from_every_shard(manual):
     mesh, logits = mesh_of(AxisType.Explicit), LOGITS[:, 0]
     function = (
@@ -128,7 +128,7 @@ def test_shared_weights_get_their_gradient_from_every_shard(manual):
     assert float(got[0]) == pytest.approx(exact, abs=1e-3)
 
 
-@pytest.mark.slow_on_xla
+@pytest.mark.long_program
 def test_memory_is_in_proportion_to_input_and_output(executor):
     # XLA takes blocks that suit an accelerator's memory, so it needs more rows to show this.
     coverage, rows = reference.nested(), 2_000_000 if executor == "xla" else 200_000

@@ -11,8 +11,8 @@ from jax import export
 from reference import assert_log_close
 
 import ctmc_jax as cj
-from ctmc_jax._linalg import rows
-from ctmc_jax._linalg.xla import blocks, steps
+from ctmc_jax._linalg import executor, rows
+from ctmc_jax._linalg.xla import blocks, factors, steps
 
 RING = np.arange(20)
 EDGES = cj.EdgeList(np.tile(RING, 2), np.r_[np.roll(RING, 1), np.roll(RING, -1)], np.ones(40))
@@ -56,25 +56,25 @@ def fresh():
     jax.clear_caches()
 
 
-@pytest.mark.parametrize("states", [9, pytest.param(45, marks=pytest.mark.slow)])
-def test_only_a_hard_row_is_solved_again(states, monkeypatch, fresh):
-    def marking(run, method, arrays, most):
-        def marked(method, block):
-            outputs, sound = run(method, block)
-            return outputs if method.plain else [jnp.zeros_like(x) for x in outputs], sound
+def test_only_an_unsound_row_is_solved_again(monkeypatch, fresh):
+    def marking(run, *others):
+        def marked(executor, block):
+            outputs, sound = run(executor, block)
+            return outputs if executor.plain else [jnp.zeros_like(x) for x in outputs], sound
 
-        return blocks.map_blocks(marked, method, arrays, most)
+        return blocks.map_blocks(marked, *others)
 
     monkeypatch.setattr(rows, "map_blocks", marking)
-    log_rates = gaussian(40, states, states)
+    log_rates = gaussian(40, 33, 33)
     log_rates[7, :, 1] -= 1000
     got = np.asarray(on_xla(log_rates))
     assert np.flatnonzero((got == 0).all(1)).tolist() == [7]
     assert_log_close(np.delete(got, 7, 0), np.delete(reference.log_stationary(log_rates), 7, 0))
 
 
-def test_blocks_and_many_hard_rows_give_every_row_its_own_answer(monkeypatch, fresh):
-    monkeypatch.setattr(blocks, "_DEVICE_MEMORY", 20_000)
+def test_blocks_and_many_unsound_rows_give_every_row_its_own_answer(monkeypatch, fresh):
+    monkeypatch.setattr(executor, "_CPU_CACHE", 20_000)
+    monkeypatch.setattr(factors, "MOST_WIDE_STATES", 4)
     log_rates = gaussian(101, 9, 9) * np.float32(np.resize([1, 100, 1], (101, 1, 1)))
     # A flow that underflows beside a barely larger one.
     log_rates[0] = np.where(np.arange(9) == 0, 0, -np.inf)
@@ -82,8 +82,9 @@ def test_blocks_and_many_hard_rows_give_every_row_its_own_answer(monkeypatch, fr
     assert_log_close(on_xla(log_rates), reference.log_stationary(log_rates))
 
 
-def test_a_cpu_that_asks_for_xla_runs_an_accelerators_program():
-    assert lowered(on_xla, "cpu", 10**5, 9, 9) == lowered(on_xla, "cuda", 10**5, 9, 9)
+def test_a_small_chain_loops_on_a_cpu_and_is_one_straight_line_on_an_accelerator():
+    assert "stablehlo.while" in lowered(on_xla, "cpu", 8, 9, 9)
+    assert "stablehlo.while" not in lowered(on_xla, "cuda", 8, 9, 9)
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -114,8 +115,9 @@ def test_a_tpu_refuses_float64():
         lowered(cj.stationary, "tpu", 2, 2, dtype=np.float64)
 
 
-def test_a_tpus_program_is_right_at_any_scale_in_float32():
-    log_rates = gaussian(40, 9, 9) * np.float32(np.geomspace(1, 100, 40))[:, None, None]
+@pytest.mark.parametrize("states", [5, pytest.param(40, marks=pytest.mark.slow)])
+def test_a_tpus_program_is_right_at_any_scale_in_float32(states):
+    log_rates = gaussian(40, states, states) * np.float32(np.geomspace(1, 100, 40))[:, None, None]
     assert_log_close(as_on_a_tpu(on_xla, log_rates), reference.log_stationary(log_rates))
 
 
@@ -148,7 +150,13 @@ def test_an_export_with_a_symbolic_batch_survives_serialisation(name):
     assert_log_close(got.check().log_probs, expected.log_probs)
 
 
+def test_an_exported_program_takes_finite_masks():
+    logits = np.float32([[0, 0, 0, mask, 0, mask, 0] for mask in (-1e4, -1e9, -3e38)])
+    exported = export.export(jax.jit(FUNCTIONS["combine"][0]))(logits)
+    np.testing.assert_allclose(exported.call(logits).check().probs, [[0, 0, 0, 1]] * 3, atol=1e-6)
+
+
 def test_too_large_a_program_is_refused_while_tracing(monkeypatch, fresh):
-    monkeypatch.setattr(steps, "MAX_UPDATES", 10)
+    monkeypatch.setattr(steps, "MAX_XLA_UPDATES", 10)
     with pytest.raises(ValueError, match=r"past the limit of 10 for an XLA.*backend='native'"):
         jax.eval_shape(lambda edges: cj.stationary(edges, backend="xla"), EDGES)

@@ -9,9 +9,9 @@ from ctmc_jax._linalg.groups import Groups
 RNG = np.random.default_rng(0)
 GROUPS = {
     "regular": Groups.of_sizes(np.full(4, 3)),
-    "shuffled": Groups(RNG.integers(0, 7, 30), 8, slicing=True),
+    "shuffled": Groups(RNG.integers(0, 7, 30), 8),
     "uneven": Groups(RNG.permutation(np.r_[np.zeros(300, int), 2:60, 2:9]), 70),
-    "stretches": Groups(np.r_[2:12, 8:20, 30:38, 0:9], 40, slicing=True),
+    "stretches": Groups(np.r_[2:12, 8:20, 30:38, 0:9], 40),
     "no items": Groups(np.zeros(0, int), 3),
 }
 
@@ -37,7 +37,7 @@ def test_each_operation_and_its_transpose_is_right_and_has_no_scatter(name):
 
 
 @pytest.mark.parametrize("name", GROUPS)
-def test_the_last_axis_gives_what_the_first_does_and_slices_long_stretches(name):
+def test_the_last_axis_gives_what_the_first_does(name):
     groups = GROUPS[name]
     items, totals = (np.float32(RNG.normal(size=(n, 3))) for n in (len(groups.ids), groups.count))
 
@@ -46,7 +46,6 @@ def test_the_last_axis_gives_what_the_first_does_and_slices_long_stretches(name)
         return *reduced, groups.spread(totals, axis)
 
     lowered = jax.jit(operations, static_argnums=2).lower(items.T, totals.T, 1)
-    assert ("stablehlo.gather" in lowered.as_text()) == (name in ("shuffled", "uneven"))
     got = lowered.compile()(items.T, totals.T)
     for last, first in zip(got, operations(items, totals, 0), strict=True):
         np.testing.assert_allclose(last.T, first, atol=1e-5)

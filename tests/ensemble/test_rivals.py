@@ -172,12 +172,12 @@ def test_least_squares_fits_the_classes_that_no_classifier_rules_out():
     reference.assert_log_close(got[others], least_squares(logits, weights, others))
 
 
-def test_a_vast_finite_mask_is_harmless_to_cross_entropy_and_flagged_by_least_squares():
+@pytest.mark.parametrize("rule", ["cross-entropy", "least-squares"])
+def test_a_vast_finite_mask_gives_the_answer_of_minus_infinity(rule):
     logits, weights = random_ensembles(2)
     finite, infinite = (np.where(np.arange(COLUMNS) == 14, mask, logits) for mask in (-1e9, NO))
-    got, expected = (combine("cross-entropy", z, weights).check() for z in (finite, infinite))
+    got, expected = (combine(rule, z, weights).check() for z in (finite, infinite))
     np.testing.assert_allclose(got.probs, expected.probs, atol=1e-5)
-    assert (combine("least-squares", finite, weights).status == cj.Status.NOT_CONVERGED).all()
 
 
 def test_cross_entropy_flags_the_last_estimate_of_a_row_that_runs_out_of_steps():

@@ -8,10 +8,11 @@ import pytest
 import reference
 
 import ctmc_jax as cj
-from ctmc_jax._linalg.evidence import Evidence
-from ctmc_jax._linalg.layout import Layout
-from ctmc_jax._linalg.native import call, library
-from ctmc_jax._linalg.native.call import Field, Mode, Role
+from ctmc_jax._ensemble.layout import Layout
+from ctmc_jax._ensemble.rules import native
+from ctmc_jax._linalg import library
+from ctmc_jax._linalg.derivative import Field, Mode
+from ctmc_jax._linalg.native.call import Role
 
 pytestmark = pytest.mark.usefixtures("vectors")
 
@@ -19,14 +20,14 @@ COVERAGE = cj.Coverage.ring(30, 6, 10)
 LAYOUT = Layout.of(np.full(10, 6), np.concatenate(COVERAGE.domains).astype(np.int32))
 LOGITS = np.random.default_rng(0).normal(size=(19, 60)).astype(np.float32)
 LOGITS[:6] *= np.float32([[30], [30], [30], [900], [900], [900]])  # for each kind of number
-LOG_PROBS = call.merge(LAYOUT, Evidence(logits=[LOGITS]), hard=False).only([1])
-PLAN = LOG_PROBS.plan()
-BY_CLASS = jax.ShapeDtypeStruct((30,), np.float32)
+ROUTINE = native.routine("ctmc", LAYOUT, hard=False)
+PLAN, LOGS = ROUTINE.plan, (Role(Field.LOGS),)
+BY_CLASS, BY_COLUMN = (jax.ShapeDtypeStruct((19, width), np.float32) for width in (30, 60))
 
 
-def run(arrays=(LOGITS,), output=BY_CLASS, plan=PLAN, **changes):
-    changed = dataclasses.replace(LOG_PROBS, plan=lambda: plan, **changes)
-    return np.asarray(changed(arrays, [output])[0])
+def run(plan=PLAN, roles=LOGS, mode=Mode.VALUE, arrays=(LOGITS,), linear=(), wanted=None):
+    wanted = wanted or {Field.LOG_PROBS: BY_CLASS}
+    return dataclasses.replace(ROUTINE, plan=plan).run(roles, mode, arrays, dict(linear), wanted)[0]
 
 
 def test_the_call_that_the_other_tests_spoil_is_right():
@@ -42,41 +43,44 @@ def test_the_call_that_the_other_tests_spoil_is_right():
         ({"arrays": [LOGITS[:, :-1]]}, "wrong width"),
         ({"arrays": [LOGITS.astype(np.int32)]}, "wrong type"),
         ({"arrays": [LOGITS.astype(np.float16)]}, "wrong type"),
-        ({"output": jax.ShapeDtypeStruct((29,), np.float32)}, "wrong width"),
-        ({"results": ()}, "no role"),
-        ({"operands": (Role(Field.LOGS, first=-1),)}, "wrong width"),
-        ({"operands": (Role(99),)}, "not taken"),
-        ({"operands": (Role(Field.BIAS),)}, "main input is missing"),
-        ({"results": (Role(Field.BIAS),)}, "confused"),
+        ({"wanted": {Field.LOG_PROBS: BY_COLUMN}}, "wrong width"),
+        ({"roles": ()}, "no role"),
+        ({"roles": [Role(Field.LOGS, first=-1)]}, "wrong width"),
+        ({"roles": [Role(Field.TIMES)]}, "not taken"),
+        ({"roles": [Role(Field.BIAS)]}, "main input is missing"),
+        ({"wanted": {Field.BIAS: BY_COLUMN}}, "confused"),
         ({"mode": 7}, "mode is unknown"),
-        ({"mode": Mode.VJP}, "belong to the mode"),
+        ({"linear": {Field.FORCING: LOGITS}}, "forcing is no tangent"),
+        ({"mode": Mode.JVP, "linear": {0: LOGITS, Field.FORCING: LOGITS}}, "comes with a forcing"),
         (
-            {"arrays": [LOGITS, LOGITS[1:]], "operands": (Role(Field.LOGS), Role(Field.BIAS))},
+            {"arrays": [LOGITS, LOGITS[1:]], "roles": [Role(Field.LOGS), Role(Field.BIAS)]},
             "differ in their rows",
         ),
     ],
 )
 def test_a_call_that_does_not_fit_is_refused(changes, cause):
     with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=f"refuses.*{cause}"):
-        run(**changes)
+        run(**changes).block_until_ready()
 
 
-@pytest.mark.parametrize("mode", list(Mode))
-def test_no_spoilt_plan_crashes(mode):
+@pytest.mark.parametrize(
+    "call",
+    [
+        {},
+        {"plan": native.routine("m-prod", LAYOUT, hard=False).plan},
+        {"mode": Mode.JVP, "linear": {Field.WEIGHT_FORCING: LOGITS, Field.FORCING: LOGITS}},
+        {"mode": Mode.VJP, "linear": {Field.LOG_PROBS: LOGITS[:, :30]}, "wanted": {0: BY_COLUMN}},
+    ],
+    ids=["value", "product", "jvp", "vjp"],
+)
+def test_no_spoilt_plan_crashes(call):
     """A plan that is wrong but in range may give any answer. The sanitizers watch its indexing."""
-    arrays, chosen, output = [LOGITS], LOG_PROBS, BY_CLASS
-    if mode != Mode.VALUE:
-        arrays, chosen = [LOGITS, LOGITS], LOG_PROBS.pushed([0])
-    if mode == Mode.VJP:
-        arrays, chosen = [LOGITS, LOGITS[:, :30]], chosen.transposed([1], [0])
-        output = jax.ShapeDtypeStruct((60,), np.float32)
-    solve = jax.jit(lambda plan: dataclasses.replace(chosen, plan=lambda: plan)(arrays, [output]))
-
+    solve, whole = jax.jit(lambda plan: run(**call | {"plan": plan})), call.get("plan", PLAN)
     rng, refusals, start, tables = np.random.default_rng(0), 0, 0, []
-    while start < len(PLAN):
-        tables.append(range(start, start := start + 1 + PLAN[start]))
+    while start < len(whole):
+        tables.append(range(start, start := start + 1 + whole[start]))
     for table in 40 * tables:
-        plan, place = PLAN.copy(), rng.choice(table)
+        plan, place = whole.copy(), rng.choice(table)
         plan[place] = rng.choice([-1, 0, 1, plan[place] - 1, plan[place] + 1, 40, 999, 2**31 - 1])
         try:
             jax.block_until_ready(solve(plan))

@@ -10,9 +10,8 @@ import pytest
 from large_chains import log_probs_of_queues, queues
 
 import ctmc_jax as cj
-from ctmc_jax._linalg import large
-from ctmc_jax._linalg.native import call, fronts
-from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.derivative import Field, Mode
+from ctmc_jax._linalg.native import call, chains, fronts, tables
 
 
 def test_too_much_fill_is_refused_with_the_estimate_and_the_way_out():
@@ -40,7 +39,7 @@ def test_on_an_accelerator_the_error_says_where_a_large_chain_can_be_solved(monk
 
 @pytest.mark.slow
 def test_an_exported_program_gives_the_kernels_answers(monkeypatch):
-    monkeypatch.setattr(large, "_MOST_SMALL_STATES", 10)
+    monkeypatch.setattr(chains, "MOST_STATES_WITHOUT_FRONTS", 10)
     edges = queues(5)
 
     @jax.jit
@@ -65,13 +64,17 @@ def test_scipy_orders_the_states_where_there_is_no_metis(monkeypatch):
 
 def test_a_damaged_plan_is_an_error_or_an_answer_and_never_a_crash():
     edges, rng = queues(6), np.random.default_rng(0)
-    plan, rates = fronts.tables(edges._graph.pattern), np.float32(edges.values)[None]
+    plan = np.r_[tables.packed([[0, 1, 0, 1]]), fronts.tables(edges._graph.pattern)]
+    rates, cotangent = np.float32(edges.values)[None], np.eye(1, 36, dtype=np.float32)
 
     @jax.jit
     def run(plan):
-        gradient = call.by_fronts(plan, Scaled(rates)).only([0]).pushed([0]).transposed([1], [0])
-        shape = jax.ShapeDtypeStruct(rates.shape[1:], rates.dtype)
-        return gradient([rates, np.eye(1, 36, dtype=np.float32)], [shape])[0]
+        roles, wanted = (
+            [call.Role(Field.VALUES)],
+            {0: jax.ShapeDtypeStruct(rates.shape, rates.dtype)},
+        )
+        routine = call.Routine("fronts", plan, {})
+        return routine.run(roles, Mode.VJP, [rates], {Field.PROBS: cotangent}, wanted)[0]
 
     assert np.isfinite(run(plan)).all()
     refusals = 0

@@ -83,7 +83,7 @@ def test_times_rates_and_starts_broadcast_and_each_has_a_status():
 
 
 def test_with_too_much_fill_it_goes_on_by_uniformisation_or_says_that_it_cannot(monkeypatch):
-    monkeypatch.setattr(fronts, "MAX_BYTES", 0)
+    monkeypatch.setattr(fronts, "MAX_FRONT_BYTES", 0)
 
     def at(time):
         return cj.transient(ring(4321), initial=np.arange(4321) == 0, times=time)

@@ -1,156 +1,91 @@
-"""A call to the kernel, and the calls that are its derivative and its transpose."""
+"""Calls a routine of the kernel, as a `System`."""
 
 import dataclasses
-import enum
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
-from ctmc_jax._linalg.evidence import Evidence
-from ctmc_jax._linalg.layout import Layout
-from ctmc_jax._linalg.native import library, tables
-from ctmc_jax._linalg.plan import IndexTable, Pattern
+from ctmc_jax._linalg.derivative import Arrays, Field, Key, Mode, System, solve
+from ctmc_jax._linalg.native import library
+from ctmc_jax._linalg.plan import IndexTable
 from ctmc_jax._linalg.scaled import Scaled
 
-
-class Field(enum.IntEnum):
-    """The inputs and outputs, in the order of `Name` in csrc/batch/job.h."""
-
-    VALUES, LOGS, TEMPERATURE, BIAS, COVERED, WEIGHTS, LOG_WEIGHTS, INITIAL, LOG_INITIAL = range(9)
-    TARGETS, TIMES, PROBS, LOG_PROBS, RELEVANCE, PREDICTION, STATUS, RESIDUAL = range(9, 17)
-
-
-class Mode(enum.IntEnum):
-    """What a call finds: the outputs, their tangents, or the inputs' cotangents."""
-
-    VALUE, JVP, VJP = range(3)
+_KINDS = {
+    **dict.fromkeys([Field.VALUES, Field.LOGS, Field.TEMPERATURE, Field.BIAS], Field.FORCING),
+    **dict.fromkeys([Field.WEIGHTS, Field.LOG_WEIGHTS], Field.WEIGHT_FORCING),
+    **dict.fromkeys([Field.INITIAL, Field.LOG_INITIAL], Field.START_FORCING),
+}
+_INTEGERS = Field.PREDICTION, Field.STATUS
 
 
 @dataclasses.dataclass(frozen=True)
 class Role:
-    """What an operand or result holds: a field's columns from `first` on, or their derivatives."""
+    """What an array holds: a field's columns from `first` on."""
 
     field: Field
     first: int = 0
-    tangent: bool = False
+
+
+RATES, WEIGHTS, INITIAL = (
+    Scaled(Role(Field[factor]), Role(Field[log]))
+    for factor, log in [("VALUES", "LOGS"), ("WEIGHTS", "LOG_WEIGHTS"), ("INITIAL", "LOG_INITIAL")]
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
-    """A routine of the kernel with its plan, and the role of each operand and result."""
+class Routine:
+    """A routine of the kernel with its plan. Its arrays have one batch axis, which is first.
 
-    routine: str
-    plan: Callable[[], IndexTable]  # made only if the call is lowered, since it can be large
-    operands: tuple[Role | None, ...]  # `None` for one that is ignored
-    results: tuple[Role, ...]
-    mode: Mode = Mode.VALUE
+    Attributes:
+        name: One of those in library.py.
+        plan: Its tables.
+        rows: The shape of one row of each output and each kind of forcing.
+        coefficients: As in `System`, but from the inputs as they are given to the routine.
+        forcing: As in `System`. Neither is needed for a first derivative.
+    """
 
-    def __call__(
-        self, arrays: Sequence[Array], outputs: Sequence[jax.ShapeDtypeStruct]
+    name: str
+    plan: IndexTable
+    rows: Mapping[Field, tuple[int, ...]]
+    coefficients: Callable[[Any], Arrays] = dict
+    forcing: Callable[[Array, Arrays], Arrays] = lambda state, d: d
+
+    def __call__(self, inputs: PyTree, roles: PyTree, wanted: Sequence[Field]) -> list[Array]:
+        """Some outputs. `roles` has the structure of the inputs, even where one is `None`."""
+        arrays, structure = jax.tree.flatten(inputs)
+        given = jax.tree.map(
+            lambda x, role: None if x is None else role, inputs, roles, is_leaf=lambda x: x is None
+        )
+        held = jax.tree.leaves(given)
+        rows, dtype = len(arrays[0]), arrays[0].dtype
+        system = System(
+            run=lambda *arguments: self.run(held, *arguments),
+            shapes={
+                field: jax.ShapeDtypeStruct((rows, *row), np.int32 if field in _INTEGERS else dtype)
+                for field, row in self.rows.items()
+            },
+            kinds=[_KINDS.get(role.field) for role in held],
+            coefficients=lambda arrays: self.coefficients(jax.tree.unflatten(structure, arrays)),
+            forcing=self.forcing,
+            fused=True,
+        )
+        return solve(system, arrays, wanted)
+
+    def run(
+        self,
+        roles: Sequence[Role],
+        mode: Mode,
+        inputs: Sequence[Array],
+        linear: Arrays,
+        wanted: dict[Key, jax.ShapeDtypeStruct],
     ) -> list[Array]:
-        """Runs the routine on arrays with one batch axis, first. `outputs` describes one row."""
-        rows = arrays[0].shape[0]
-        shapes = [jax.ShapeDtypeStruct((rows, *row.shape), row.dtype) for row in outputs]
-        arrays = [x for x, role in zip(arrays, self.operands, strict=True) if role]
-        roles = [(r.field, r.tangent, r.first) for r in self.operands + self.results if r]
-        run = jax.ffi.ffi_call(library.target(self.routine), shapes)
-        attributes = {"mode": np.int64(self.mode), "roles": np.array(roles, np.int64).ravel()}
-        return list(run(self.plan(), *arrays, **attributes))
-
-    def only(self, kept: Sequence[int]) -> Self:
-        """A call that computes only the results whose indices are `kept`."""
-        return dataclasses.replace(self, results=tuple(self.results[i] for i in kept))
-
-    def pushed(self, moving: Sequence[int]) -> Self | None:
-        """The call for the derivative by the `moving` operands, whose tangents are appended.
-
-        It is `None` for a second derivative, which the kernel does not have.
-        """
-        if self.mode != Mode.VALUE:
-            return None
-        operands = self.operands + _tangents(self.operands, moving)
-        results = _tangents(self.results, range(len(self.results)))
-        return dataclasses.replace(self, operands=operands, results=results, mode=Mode.JVP)
-
-    def transposed(self, linear: Sequence[int], used: Sequence[int]) -> Self | None:
-        """The call for the transpose by the `linear` operands, or `None` if the kernel has none.
-
-        The cotangents of the `used` results are appended to the operands.
-        """
-        tangents = {i for i, role in enumerate(self.operands) if role and role.tangent}
-        if not tangents.issuperset(linear):
-            return None
-        # A tangent that is given as a constant adds nothing to the transpose.
-        fixed = tuple(
-            None if i in tangents else role
-            for i, role in enumerate(self.operands)
-            if i not in linear
-        )
-        return dataclasses.replace(
-            self,
-            operands=fixed + _tangents(self.results, used),
-            results=_tangents(self.operands, linear),
-            mode=Mode.VJP if self.mode == Mode.JVP else Mode.JVP,
-        )
-
-
-def stationary(pattern: Pattern | None, size: int, rates: Scaled, initial: Scaled | None) -> Call:
-    """The call for `solve.stationary`."""
-    inputs = _scaled(rates, Field.VALUES, Field.LOGS), _scaled(initial, *_INITIAL)
-    outputs = Field.PROBS, Field.LOG_PROBS, Field.STATUS, Field.RESIDUAL
-    return _call("stationary", lambda: tables.of_chain(pattern, size), inputs, outputs)
-
-
-def merge(layout: Layout, evidence: Evidence, hard: bool) -> Call:
-    """The call for `solve.merge`."""
-    inputs = Evidence(
-        logits=_parts(evidence.logits, Field.LOGS),
-        probs=_parts(evidence.probs, Field.VALUES),
-        temperature=_role(evidence.temperature, Field.TEMPERATURE),
-        bias=_role(evidence.bias, Field.BIAS),
-        covered=_role(evidence.covered, Field.COVERED),
-        weights=_scaled(evidence.weights, Field.WEIGHTS, Field.LOG_WEIGHTS),
-        initial=_scaled(evidence.initial, *_INITIAL),
-    )
-    outputs = Field.PROBS, Field.LOG_PROBS, Field.PREDICTION, Field.RELEVANCE, Field.STATUS
-    return _call("ensemble", lambda: tables.of_ensemble(layout, hard), inputs, outputs)
-
-
-def by_fronts(
-    plan: IndexTable, rates: Scaled, initial: Scaled | None = None, last: Field | None = None
-) -> Call:
-    """The call for a large chain. It is `stationary`, unless `last` adds targets or times."""
-    inputs = _scaled(rates, Field.VALUES, Field.LOGS), _scaled(initial, *_INITIAL)
-    outputs = Field.PROBS, Field.LOG_PROBS, Field.STATUS, *([] if last else [Field.RESIDUAL])
-    return _call("fronts", lambda: plan, (inputs, last and Role(last)), outputs)
-
-
-_INITIAL = Field.INITIAL, Field.LOG_INITIAL
-
-
-def _call(
-    routine: str, plan: Callable[[], IndexTable], inputs: Any, outputs: Sequence[Field]
-) -> Call:
-    return Call(routine, plan, tuple(jax.tree.leaves(inputs)), tuple(map(Role, outputs)))
-
-
-def _role(array: Array | None, field: Field) -> Role | None:
-    return None if array is None else Role(field)
-
-
-def _scaled(given: Scaled | None, factor: Field, log: Field) -> Scaled | None:
-    return given and Scaled(_role(given.factor, factor), _role(given.log, log))
-
-
-def _parts(arrays: list[Array] | None, field: Field) -> list[Role] | None:
-    if arrays is None:
-        return None
-    firsts = np.cumsum([0, *(array.shape[-1] for array in arrays[:-1])])
-    return [Role(field, first) for first in firsts.tolist()]
-
-
-def _tangents(roles: Sequence[Any], indices: Sequence[int]) -> tuple[Role, ...]:
-    return tuple(dataclasses.replace(roles[i], tangent=True) for i in indices)
+        """One call of the kernel, as `System.run`. See handlers.cc."""
+        others = [Role(key) if isinstance(key, Field) else roles[key] for key in (*linear, *wanted)]
+        described = [(role.field.value, False, role.first) for role in roles]
+        described += [(role.field.value, mode != Mode.VALUE, role.first) for role in others]
+        call = jax.ffi.ffi_call(library.target(self.name), list(wanted.values()))
+        attributes = {"mode": np.int64(mode), "roles": np.array(described, np.int64).ravel()}
+        return list(call(self.plan, *inputs, *linear.values(), **attributes))

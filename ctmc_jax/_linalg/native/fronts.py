@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ctmc_jax._linalg.executor import MAX_FRONT_BYTES
 from ctmc_jax._linalg.native import library
 from ctmc_jax._linalg.native.tables import offsets, packed
 from ctmc_jax._linalg.plan import IndexTable, Pattern
-
-MAX_BYTES = 4 * 10**9
 
 
 class Tree(NamedTuple):
@@ -58,21 +57,17 @@ def tree_of(pattern: Pattern) -> Tree:
 
 
 def fits(pattern: Pattern) -> bool:
-    """Whether eliminating the chain takes at most `MAX_BYTES` of memory."""
-    return tree_of(pattern).bytes <= MAX_BYTES
-
-
-def tables(pattern: Pattern, answers: int = 1, timed: bool = False) -> IndexTable:
-    """The kernel's plan, for `answers` results at each state. See `read_fronts` in checks.cc."""
-    return np.concatenate([packed([[pattern.size, answers, timed]]), _tables(pattern)])
+    """Whether eliminating the chain takes at most `MAX_FRONT_BYTES` of memory."""
+    return tree_of(pattern).bytes <= MAX_FRONT_BYTES
 
 
 @functools.lru_cache(maxsize=4)
-def _tables(pattern: Pattern) -> IndexTable:
+def tables(pattern: Pattern) -> IndexTable:
+    """The kernel's plan. See `read_fronts` in checks.cc."""
     size, tree = pattern.size, tree_of(pattern)
     sources, targets = tree.position[pattern.sources], tree.position[pattern.targets]
     if not fits(pattern):
-        return packed([[0], [0], [], [], [], tree.position, 0 * sources, sources, targets])
+        return packed([[size], [0], [0], [], [], [], tree.position, 0 * sources, sources, targets])
     first_pivot, first_link = offsets(tree.pivots), offsets(tree.border)
     fronts = np.arange(len(tree.parent))
     front_of, owner = np.repeat(fronts, tree.pivots), np.repeat(fronts, tree.border)
@@ -96,7 +91,8 @@ def _tables(pattern: Pattern) -> IndexTable:
     slot = 1 + offsets(tree.slots)[home] + np.where(row >= border, outward, inward)
     place = index(np.maximum(tree.parent[owner], 0), neighbour)
     edges = np.where(sources == targets, 0, slot), sources, targets
-    return packed([first_pivot, first_link, tree.parent, neighbour, place, tree.position, *edges])
+    links = first_link, tree.parent, neighbour, place
+    return packed([[size], first_pivot, *links, tree.position, *edges])
 
 
 def _undirected(size: int, sources: IndexTable, targets: IndexTable) -> Any:

@@ -13,10 +13,10 @@ import jax
 
 # From the least to the most that a processor must have.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-_ROUTINES = ("stationary", "ensemble", "fronts")
+_ROUTINES = ("chain", "ensemble", "fronts")
 # This is part of each target's name, because JAX's persistent cache outlives an upgrade. Raise it
 # whenever the tables or the roles change their meaning.
-_VERSION = 1
+_VERSION = 2
 
 MISSING = (
     "ctmc_jax is without its CPU kernel, so it solves through XLA, which is far slower to "

@@ -2,50 +2,49 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ctmc_jax._linalg.layout import Layout
+from ctmc_jax._linalg import executor
 from ctmc_jax._linalg.plan import IndexTable, Pattern, Plan
 
-# The kernel puts one row in each lane of a vector while a block of rows fits the cache, which is
-# while a row holds at most this many numbers. The limits are lower for an ensemble with long runs
-# and for a dense chain, since one such row can fill the vectors by itself.
-_MOST_IN_LANES, _MOST_IN_LANES_IF_LONG_RUNS, _LARGEST_DENSE_IN_LANES = 2**18, 2**14, 96
-_LONG_RUN = 64
-# A sum's rounding error grows with its terms. Runs are cut short, and longer sums use float64.
-_LONGEST_RUN, _LONGEST_SUM = 256, 2048
+
+class Held(NamedTuple):
+    """How the kernel is to hold the rows, as `Job` has it."""
+
+    by_lanes: bool
+    long_sums: bool
+
+    @classmethod
+    def of(cls, numbers: int, terms: int, long_runs: bool = False) -> Self:
+        """For rows that hold so many numbers, and whose longest sum has so many terms."""
+        most = executor.MOST_IN_LANES_IF_LONG_RUNS if long_runs else executor.MOST_IN_LANES
+        return cls(numbers <= most, terms > executor.LONGEST_FLOAT32_SUM)
+
+
+class Sparse(NamedTuple):
+    """The tables of a sparse chain, and what `Held` needs to know of them."""
+
+    tables: IndexTable
+    position: IndexTable  # of each state
+    numbers: int
+    terms: int
 
 
 @functools.lru_cache(maxsize=64)
-def of_chain(pattern: Pattern | None, size: int) -> IndexTable:
+def of_chain(pattern: Pattern | None, size: int) -> tuple[Held, IndexTable]:
     """The tables of a sparse chain, or with no pattern of a dense one."""
-    if pattern is None:
-        by_lanes, core = size <= _LARGEST_DENSE_IN_LANES, size + 1
-        sizes = [by_lanes, True, False, core, _stride(core)]
-        return packed([sizes, [0], np.arange(1, core), [], [], [], [], []])
-    return packed(_chain(pattern, columns=0, long_runs=False, terms=size))
+    if pattern:
+        tables, _, numbers, terms = of_pattern(pattern)
+        return Held.of(numbers, terms), tables
+    held, core = Held(size <= executor.MOST_DENSE_STATES_IN_LANES, False), size + 1
+    return held, packed([[True, core, _stride(core)], [0], np.arange(1, core), [], [], [], [], []])
 
 
-@functools.lru_cache(maxsize=64)
-def of_ensemble(layout: Layout, hard: bool) -> IndexTable:
-    """The tables of an ensemble's chain, and then those of its columns."""
-    classes, cells = np.asarray(layout.column_class.ids), np.asarray(layout.column_cell.ids)
-    columns = np.arange(len(cells))
-    starts = (np.diff(cells, prepend=-1) != 0) | (np.diff(classes, prepend=-1) != 1)
-    places = columns - np.maximum.accumulate(columns * starts)
-    runs = np.flatnonzero(places % _LONGEST_RUN == 0)
-    first_run = np.searchsorted(runs, offsets(layout.widths))
-    first_cell = offsets(np.bincount(layout.cell_classifier.ids))
-    terms = max(np.diff(first_run).max(), layout.pattern.size)
-    long_runs = len(cells) > _LONG_RUN * len(runs)
-    starts_of = [first_run, first_cell, np.append(runs, len(cells))]
-    chain = _chain(layout.pattern, len(cells), long_runs, terms)
-    return packed([*chain, [hard], *starts_of, layout.class_atom.ids, classes[runs], cells[runs]])
-
-
-def _chain(pattern: Pattern, columns: int, long_runs: bool, terms: int) -> list[ArrayLike]:
+def of_pattern(pattern: Pattern) -> Sparse:
+    """See `ChainPlan`."""
     position, links, neighbour = _links(pattern.plan, pattern.size)
     core, first_link = len(pattern.plan.core) + 1, offsets(links)
     stride, step = _stride(core), np.repeat(np.arange(len(links)), links)
@@ -69,19 +68,12 @@ def _chain(pattern: Pattern, columns: int, long_runs: bool, terms: int) -> list[
     )
     sources, targets = position[pattern.sources], position[pattern.targets]
     edge_slot = slot(sources, targets)
-    terms = max(terms, int(np.bincount(edge_slot)[1:].max(initial=0)))  # Repeats are summed.
-    held = core * stride + 2 * len(neighbour) + len(sources) + columns
-    by_lanes = held <= (_MOST_IN_LANES_IF_LONG_RUNS if long_runs else _MOST_IN_LANES)
-    return [
-        [by_lanes, False, terms > _LONGEST_SUM, core, stride],
-        first_link,
-        position,
-        neighbour,
-        slot(neighbour[entering], neighbour[leaving]),
-        edge_slot,
-        sources,
-        targets,
-    ]
+    repeats = int(np.bincount(edge_slot)[1:].max(initial=0))
+    detours = slot(neighbour[entering], neighbour[leaving])
+    by_edge = edge_slot, sources, targets
+    tables = packed([[False, core, stride], first_link, position, neighbour, detours, *by_edge])
+    numbers = core * stride + 2 * len(neighbour) + len(sources)
+    return Sparse(tables, position, numbers, max(pattern.size, repeats))
 
 
 def _links(plan: Plan, size: int) -> tuple[IndexTable, IndexTable, IndexTable]:
@@ -100,7 +92,9 @@ def _links(plan: Plan, size: int) -> tuple[IndexTable, IndexTable, IndexTable]:
 
 def _stride(core: int) -> int:
     """The core's row stride. A large row is an odd number of cache lines, to avoid conflicts."""
-    return core | 1 if core <= _LARGEST_DENSE_IN_LANES + 1 else 16 * (-(-core // 16) | 1)
+    return (
+        core | 1 if core <= executor.MOST_DENSE_STATES_IN_LANES + 1 else 16 * (-(-core // 16) | 1)
+    )
 
 
 def offsets(sizes: IndexTable) -> IndexTable:

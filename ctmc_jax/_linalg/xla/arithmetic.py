@@ -1,12 +1,14 @@
-"""Arrays of non-negative numbers that can be added, multiplied and divided, but not subtracted.
+"""The numbers that XLA solves in: arrays that can be added, multiplied and divided.
 
-Without subtraction nothing cancels, so every result keeps its relative accuracy unless it leaves
-the range of its type. `Plain` numbers are fast, and can leave it. `Wide` numbers
-cannot. The batch is the last axis.
+An elimination never subtracts, so every result keeps its relative accuracy unless it leaves the
+range of its type. `Plain` numbers are fast, and can leave it. `Wide` numbers cannot. Only tangents
+are ever negative. The batch is the last axis.
 """
 
 import abc
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
@@ -20,6 +22,9 @@ from ctmc_jax._linalg import accurate
 from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.xla.product import product
 
+# For each plain type: ε, and the least flow beside which ε is lost in rounding.
+_EPSILONS = {"float64": (2.0**-900, 2.0**-830), "float32": (2.0**-100, 2.0**-66)}
+
 
 class Grouping(Protocol):
     """Groups of the items along the first axis, as `Groups` has them."""
@@ -32,7 +37,7 @@ class Grouping(Protocol):
 
 
 class Number(abc.ABC):
-    """An array of non-negative numbers, as a pytree of equally shaped arrays."""
+    """An array of numbers, as a pytree of equally shaped arrays."""
 
     @classmethod
     @abc.abstractmethod
@@ -90,6 +95,52 @@ class Number(abc.ABC):
     @abc.abstractmethod
     def __matmul__(self, other: Self) -> Self:
         """The product of `[i, k, batch]` and `[k, j, batch]`."""
+
+    def __neg__(self) -> Self:
+        raise NotImplementedError
+
+    def __abs__(self) -> Self:
+        raise NotImplementedError
+
+    def __sub__(self, other: Self) -> Self:
+        return self + -other
+
+    def __truediv__(self, other: Self) -> Self:
+        return self * other.reciprocal()
+
+    def epsilon(self) -> Self:
+        """A scalar ε, so small that no flow of a sound row comes near it."""
+        raise NotImplementedError
+
+    def vanishes(self) -> Bool[Array, "..."]:
+        """Where the numbers are 0, or of the order of ε."""
+        raise NotImplementedError
+
+    @classmethod
+    def total(cls, terms: Sequence[Self]) -> Self:
+        """The sum of some terms."""
+        return functools.reduce(operator.add, terms)
+
+    def rescaled(self) -> Self:
+        """The same numbers, ready for any further arithmetic."""
+        return self
+
+    def unit_of(self) -> Self:
+        """These numbers, with 1 in place of 0."""
+        return self.where(~self.is_zero(), 1)
+
+    def at(self, index: ArrayLike, axis: int = 0) -> Self:
+        """The entries at an index that may be traced."""
+        return self.window(index, 1, axis).map(lambda x: x.squeeze(axis))
+
+    def pasted(self, part: Self, start: ArrayLike) -> Self:
+        """With `part` in place of the entries from `start` on."""
+        return self.map(
+            lambda x, y: lax.dynamic_update_slice_in_dim(
+                x, y, start, 0, allow_negative_indices=False
+            ),
+            part,
+        )
 
     def constant(self) -> "Number":
         """The same values, with no derivative."""
@@ -196,18 +247,17 @@ class Plain(Number):
     def __matmul__(self, other: Self) -> Self:
         return self.of(product(self.array, other.array))
 
+    def __neg__(self) -> Self:
+        return type(self)(-self.array)
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Floored(Plain):
-    """Floats that are raised to a floor, so that no product of two of them underflows to 0.
+    def __abs__(self) -> Self:
+        return type(self)(jnp.abs(self.array))
 
-    Their zeros are therefore exact, and with them which states can reach which.
-    """
+    def epsilon(self) -> Self:
+        return type(self)(jnp.asarray(_EPSILONS[self.dtype.name][0], self.dtype))
 
-    @classmethod
-    def of(cls, values: Array) -> Self:
-        return cls(raised(values, values > 0))
+    def vanishes(self) -> Array:
+        return jnp.abs(self.array) < _EPSILONS[self.dtype.name][1]
 
 
 def power_of_two(exponent: Array) -> Array:
@@ -223,22 +273,10 @@ def plain_dtype() -> jnp.dtype:
     return jax.dtypes.canonicalize_dtype(jnp.float64)
 
 
-def floor(dtype: DTypeLike) -> float:
-    """The least positive `Floored` number."""
-    return 4 * float(jnp.finfo(dtype).tiny) ** 0.5
-
-
-@jax.custom_jvp
-def raised(values: Array, positive: Array) -> Array:
-    """The values, which are at least the floor where they are known to be positive."""
-    return jnp.where(positive, jnp.maximum(values, floor(values.dtype)), values)
-
-
 @jax.custom_jvp
 def _reciprocal(x: Array) -> Array:
     return jnp.where(x == 0, 0, 1 / x)
 
 
-raised.defjvp(lambda primals, tangents: (raised(*primals), tangents[0]))
 # JAX's own rule squares the argument, which halves the range of the derivative.
 _reciprocal.defjvps(lambda dx, result, _: -(dx * result) * result)

@@ -1,9 +1,10 @@
-"""Runs a kernel over one device's rows.
+"""Runs a function of rows on XLA, a block at a time.
 
-Every row is first solved in plain floats. Those that came too near underflow, and only those, are
+Rows may first be solved in plain floats. Those that came too near underflow, and only those, are
 then gathered and solved again in wide numbers, so no row depends on its neighbours.
 """
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -12,65 +13,48 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from ctmc_jax._linalg.executor import RETRIED_ROWS, RETRIED_SHARE, Executor
 from ctmc_jax._linalg.xla.steps import DROPPED
-from ctmc_jax._linalg.xla.wide import Wide
-
-# A batch that would hold more numbers than this at once goes in blocks.
-_DEVICE_MEMORY, _CPU_CACHE = 2**28, 2**19
-
-# A hard row costs many ordinary ones, so a block of them is a small share of the batch. A batch of
-# unknown length has blocks of a fixed size.
-_HARD_SHARE, _HARD_ROWS = 16, 32
-
-
-class Method(NamedTuple):
-    """How a kernel is to compute.
-
-    Attributes:
-        number: `Wide`, or `Sloped` if the kernel is being differentiated by a linear-scale factor.
-        plain: Whether to try plain floats, and say for which rows that is sound.
-    """
-
-    number: type[Wide]
-    plain: bool
-
 
 # Gives the outputs of some rows, and whether each is sound. The batch is first.
-BlockSolver = Callable[[Method, Sequence[Array]], tuple[list[Array], Bool[Array, " rows"]]]
+RowFunction = Callable[[Executor, Sequence[Array]], tuple[list[Array], Bool[Array, " rows"]]]
 
 
-def block_size(footprint: int, in_cache: bool) -> int:
-    """How many rows to solve at once, if each holds about so many numbers."""
-    rows = (_CPU_CACHE if in_cache else _DEVICE_MEMORY) // footprint
-    # So few rows fill no vector, and only keep a matrix from lying in one piece.
-    return rows if rows >= 8 else 1
+class Cost(NamedTuple):
+    """What a row costs."""
+
+    footprint: int  # roughly how many numbers it holds at once
+    plain_first: bool = False  # whether plain floats are worth a try
 
 
-def map_blocks(run: BlockSolver, method: Method, arrays: Sequence[Array], most: int) -> list[Array]:
-    """The outputs for every row, of which at most so many are solved at once."""
-    rows = arrays[0].shape[0]
+def map_blocks(
+    run: RowFunction, executor: Executor, arrays: Sequence[Array], cost: Cost
+) -> list[Array]:
+    """The outputs for every row."""
+    rows, most = arrays[0].shape[0], executor.block_size(cost.footprint)
+    first = dataclasses.replace(executor, plain=cost.plain_first)
     if isinstance(rows, int) and rows > most:
-        outputs, sound = _in_blocks(lambda block: run(method, block), arrays, most)
+        outputs, sound = _in_blocks(lambda block: run(first, block), arrays, most)
     else:
-        outputs, sound = run(method, arrays)
-    if not method.plain:
+        outputs, sound = run(first, arrays)
+    if not cost.plain_first:
         return outputs
-    size = max(1, min(rows, most) // _HARD_SHARE) if isinstance(rows, int) else _HARD_ROWS
+    size = max(1, min(rows, most) // RETRIED_SHARE) if isinstance(rows, int) else RETRIED_ROWS
 
-    def solve_hard_rows(carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+    def retry(carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
         outputs, sound = carry
-        hard, picked = lax.top_k(jnp.pad(~sound, (0, size)).astype(jnp.float32), size)
+        unsound, picked = lax.top_k(jnp.pad(~sound, (0, size)).astype(jnp.float32), size)
         chosen = [x.at[picked].get(mode="clip") for x in arrays]
-        block, _ = run(method._replace(plain=False), chosen)
+        block, _ = run(executor, chosen)
         # Sound rows that fill up the block are dropped, so that none depends on its neighbours.
-        place = jnp.where(hard > 0, picked, -1 - picked)
+        place = jnp.where(unsound > 0, picked, -1 - picked)
 
         def paste(old: Array, new: Array | bool) -> Array:
             return old.at[place].set(new, unique_indices=True, **DROPPED)
 
         return list(map(paste, outputs, block)), paste(sound, True)
 
-    return lax.while_loop(lambda carry: ~carry[1].all(), solve_hard_rows, (outputs, sound))[0]
+    return lax.while_loop(lambda carry: ~carry[1].all(), retry, (outputs, sound))[0]
 
 
 def _in_blocks(run: Callable, arrays: Sequence[Array], most: int) -> tuple[list[Array], Array]:

@@ -8,10 +8,11 @@ products too.
 import functools
 import operator
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Float
 
 _LONGEST_SIDE = 16
@@ -20,7 +21,7 @@ _LONGEST_SIDE = 16
 def product(
     left: Float[Array, "i k batch"], right: Float[Array, "k j batch"]
 ) -> Float[Array, "i j batch"]:
-    """In full precision. It is for use in a kernel, as it has no rule for `vmap`."""
+    """In full precision."""
     sides = *left.shape[:2], right.shape[1]
     if all(isinstance(side, int) and 0 < side <= _LONGEST_SIDE for side in sides):
         return _small.bind(left, right)
@@ -37,6 +38,7 @@ def _term_by_term(left: Array, right: Array) -> Array:
 _small = Primitive("small_product")
 _small.def_abstract_eval(lambda left, right: left.update(shape=(left.shape[0], *right.shape[1:])))
 mlir.register_lowering(_small, mlir.lower_fun(_term_by_term, multiple_results=False))
+batching.primitive_batchers[_small] = lambda sides, axes: (jax.vmap(_term_by_term, axes)(*sides), 0)
 ad.defbilinear(
     _small,
     lambda cotangent, _, right: product(cotangent, right.swapaxes(0, 1)),

@@ -1,7 +1,11 @@
-"""The first stage: steps, each of which eliminates many sparsely linked states."""
+"""The factors of the sparse steps, each of which eliminates many states at once, and their sweeps.
 
+The formulas and the methods are those of dense.py. Vectors are by state, and pairs by slot.
+"""
+
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,81 +14,105 @@ from jax import lax
 
 from ctmc_jax._linalg.groups import Groups
 from ctmc_jax._linalg.xla.arithmetic import Number
-from ctmc_jax._linalg.xla.pivot import Border, pivot, spread_from_roots
 from ctmc_jax._linalg.xla.steps import DROPPED, Step, Tables
 
 
-class Factors(NamedTuple):
+class Eliminated(NamedTuple):
     """What a step's states were left with when their turn came."""
 
-    inflow: Number  # [links, batch]
-    leaving: Number  # [links, batch]
-    border: Number  # [states, sources + rewards + exits, batch]
-    holding: Number  # [states, batch]
-    outflow: Number  # [states, batch]
+    inflow: Number  # q_ik, by link
+    jumps: Number  # P_kj, by link
+    outflow: Number  # s_k
 
 
-def eliminate(tables: Tables, slots: Number, border: Border) -> tuple[Number, Border, Factors]:
-    """Reroutes the slots and the border round every step's states."""
-    sources, rewards, exits = np.cumsum([part.shape[1] for part in border]).tolist()
-    column = np.arange(exits)[None, :, None]
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rounds:
+    """The factors of every step. With no tables or no steps, each sweep changes nothing."""
 
-    def eliminate_step(carry: tuple[Number, Number], step: Step) -> tuple[tuple, Factors]:
-        slots, edge = carry
-        inflow, leaving = get(slots, step.slots_in), get(slots, step.slots_out)
-        own = get(edge, step.states)
-        outflow = leaving.sum(step.link_state) + own[:, rewards:].sum(1)
-        own, holding = pivot(own, outflow[:, None], column == exits - 1)
-        by_link = holding[:, 0].spread(step.link_state)
-        stays, jumps = inflow * by_link, leaving * by_link
+    tables: Tables | None = dataclasses.field(metadata={"static": True})
+    factors: Eliminated | None = None
 
-        detours = inflow.spread(step.detour_in) * jumps.spread(step.detour_out)
-        slots = _add(slots, step.targets, detours.sum(step.detour_target))
-        shares = jumps[:, None].where(column < sources, stays[:, None])
-        credits = (shares * own.spread(step.link_state)).sum(step.link_neighbour)
-        factors = Factors(inflow, leaving, own, holding[:, 0], outflow)
-        return (slots, _add(edge, step.neighbours, credits)), factors
+    @classmethod
+    def of(cls, tables: Tables | None, slots: Number) -> tuple[Self, Number]:
+        """Eliminates the steps' states, and also returns the slots that this leaves."""
 
-    # There are far more detours than links, so a loop does not keep them for the derivative.
-    body = jax.checkpoint(eliminate_step) if tables.stacked else eliminate_step
-    (slots, edge), factors = _over_steps(tables, body, (slots, slots.concatenate(border, 1)))
-    return slots, Border(edge[:, :sources], edge[:, sources:rewards], edge[:, rewards:]), factors
+        def eliminate(slots: Number, step: Step, _: None) -> tuple[Number, Eliminated]:
+            inflow, leaving = get(slots, step.slots_in), get(slots, step.slots_out)
+            outflow = leaving.sum(step.link_state)
+            jumps = leaving / outflow.spread(step.link_state)
+            return _detoured(slots, step, inflow, jumps), Eliminated(inflow, jumps, outflow)
 
+        slots, factors = cls(tables)._scan(eliminate, slots)
+        return cls(tables, factors), slots
 
-def outflow(tables: Tables, by_state: Number, factors: Factors) -> Number:
-    """Fills in the outflow that each of the steps' states had at its turn."""
-    assert tables.steps
-    return put(
-        by_state,
-        jnp.ravel(tables.steps.states) if tables.stacked else tables.steps.states,
-        factors.outflow.reshape(-1),
-    )
+    def outflow(self, known: Number) -> Number:
+        """Fills in the outflow that each of the steps' states had at its turn."""
+        return self._scan(lambda x, step, own: (put(x, step.states, own.outflow), None), known)[0]
 
+    def solve_triangular(self, x: Number) -> Number:
+        """Given the core's occupancy and each other state's inflow at its turn, finds theirs."""
 
-def substitute(tables: Tables, known: Number, factors: Factors, occupy: bool) -> Number:
-    """Extends the core's `[n, vectors, batch]` occupancies or totals to the steps' states."""
-    vectors = known.shape[1]
+        def substitute(x: Number, step: Step, own: Eliminated) -> tuple[Number, None]:
+            inflow = get(x, step.states) + _from_neighbours(x, step, own.inflow)
+            return put(x, step.states, inflow / own.outflow.unit_of()), None
 
-    def substitute_step(known: Number, step: Step, factors: Factors) -> tuple[Number, None]:
-        if occupy:
-            time, weights = factors.border[:, vectors - 1], factors.inflow
-            own = factors.border[:, :vectors].where(np.arange(vectors)[None, :, None] < vectors - 1)
-        else:
-            own, weights = factors.border[:, -vectors:], factors.leaving
-        around = get(known, step.neighbours).spread(step.link_neighbour) * weights[:, None]
-        found = (own + around.sum(step.link_state)) * factors.holding[:, None]
-        if occupy:
-            found += spread_from_roots(found.transposed(), factors.outflow, time).transposed()
-        return put(known, step.states, found), None
+        return self._scan(substitute, x, reverse=True)[0]
 
-    return _over_steps(tables, substitute_step, known, factors, reverse=True)[0]
+    def solve_transposed(self, reward: Number) -> Number:
+        """Finds what the steps' states earn at their turns, and adds it to the core's rewards."""
+
+        def credit(reward: Number, step: Step, own: Eliminated) -> tuple[Number, None]:
+            earned = get(reward, step.states) / own.outflow.unit_of()
+            credits = (own.inflow * earned.spread(step.link_state)).sum(step.link_neighbour)
+            return _add(put(reward, step.states, earned), step.neighbours, credits), None
+
+        return self._scan(credit, reward)[0]
+
+    def propagate(self, h: Number) -> Number:
+        """Given the core's totals and what each other state earns at its turn, finds theirs."""
+
+        def substitute(h: Number, step: Step, own: Eliminated) -> tuple[Number, None]:
+            return _add(h, step.states, _from_neighbours(h, step, own.jumps)), None
+
+        return self._scan(substitute, h, reverse=True)[0]
+
+    def differences(self, pairs: Number, earned: Number) -> Number:
+        """Extends the core's differences to every slot."""
+
+        def extend(pairs: Number, step: Step, own: Eliminated) -> tuple[Number, None]:
+            beyond = get(pairs, step.targets).spread(step.detour_target)
+            onward = (own.jumps.spread(step.detour_out) * beyond).sum(step.detour_in)
+            inward = get(earned, step.states).spread(step.link_state) + onward
+            return put(put(pairs, step.slots_in, inward), step.slots_out, -inward), None
+
+        return self._scan(extend, pairs, reverse=True)[0]
+
+    def reroute(self, flows: Number, inflow: Number) -> tuple[Number, Number]:
+        """The flows that are left for the core, and each other state's net inflow at its turn."""
+
+        def reroute(carry: tuple, step: Step, own: Eliminated) -> tuple[tuple, None]:
+            flows, inflow = carry
+            net = get(flows, step.slots_in) - get(flows, step.slots_out)
+            inflow = put(inflow, step.states, net.sum(step.link_state))
+            return (_detoured(flows, step, net, own.jumps), inflow), None
+
+        return self._scan(reroute, (flows, inflow))[0]
+
+    def _scan(self, body: Callable, carry: Any, reverse: bool = False) -> tuple[Any, Any]:
+        if not self.tables or not self.tables.steps:
+            return carry, None
+        if not self.tables.stacked:
+            return body(carry, self.tables.steps, self.factors)
+        stacked = jax.tree.map(jnp.asarray, self.tables.steps), self.factors
+        return lax.scan(lambda carry, one: body(carry, *one), carry, stacked, reverse=reverse)
 
 
 def get(numbers: Number, places: Any) -> Number:
-    """The entries at distinct places of the first axis."""
+    """The entries at some places of the first axis."""
     if isinstance(places, np.ndarray):
         return numbers.spread(Groups(places, numbers.shape[0]))
-    return numbers.map(lambda x: x.at[places].get(unique_indices=True, fill_value=0, **DROPPED))
+    return numbers.map(lambda x: x.at[places].get(fill_value=0, **DROPPED))
 
 
 def put(numbers: Number, places: Any, new: Number) -> Number:
@@ -97,13 +125,13 @@ def put(numbers: Number, places: Any, new: Number) -> Number:
 
 
 def _add(numbers: Number, places: Any, more: Number) -> Number:
-    return put(numbers, places, get(numbers, places) + more)
+    return put(numbers, places, (get(numbers, places) + more).rescaled())
 
 
-def _over_steps(
-    tables: Tables, body: Callable, carry: Any, *each: Any, reverse: bool = False
-) -> tuple[Any, Any]:
-    if not tables.stacked:
-        return body(carry, tables.steps, *each)
-    stacked = jax.tree.map(jnp.asarray, tables.steps), *each
-    return lax.scan(lambda carry, one: body(carry, *one), carry, stacked, reverse=reverse)
+def _detoured(slots: Number, step: Step, inflow: Number, jumps: Number) -> Number:
+    detours = inflow.spread(step.detour_in) * jumps.spread(step.detour_out)
+    return _add(slots, step.targets, detours.sum(step.detour_target))
+
+
+def _from_neighbours(vector: Number, step: Step, by_link: Number) -> Number:
+    return (get(vector, step.neighbours).spread(step.link_neighbour) * by_link).sum(step.link_state)

@@ -2,8 +2,8 @@
 
 Every rate that the elimination will need has a slot in one flat array, which begins with the core's
 matrix. A single round becomes one step, whose tables are constants. Several become steps of even
-size, padded and stacked, so that one loop runs them all. No table adds into one place twice, in
-either direction, as a GPU would do that in no fixed order.
+size, padded and stacked, so that one loop runs them all. No table adds into one place twice, as a
+GPU would do that in no fixed order.
 """
 
 import dataclasses
@@ -15,14 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import linear_call
 from jaxtyping import Array
 
+from ctmc_jax._linalg.executor import MAX_XLA_UPDATES
 from ctmc_jax._linalg.groups import Groups, pairs, ranks
 from ctmc_jax._linalg.plan import IndexTable, Pattern, Round
-
-# The tables are part of the program, and hold about 20 bytes for each update.
-MAX_UPDATES = 30_000_000
 
 # Padding is −1, which reads as 0 and is never written.
 DROPPED: dict[str, Any] = {"mode": "drop", "wrap_negative_indices": False}
@@ -37,20 +34,14 @@ class PaddedGroups:
     members: list[Any]  # tables with a group in each line, one table for each range of sizes
     lines: Any  # each group's line, through all the tables
 
-    def spread(self, array: Array) -> Array:
-        return linear_call(PaddedGroups._spread, PaddedGroups._sum, self, array)
-
-    def sum(self, array: Array) -> Array:
-        return linear_call(PaddedGroups._sum, PaddedGroups._spread, self, array)
-
     def max(self, array: Array) -> Array:
         parts = [_gather(array, table, -np.inf).max(1) for table in self.members]
         return _gather(jnp.concatenate(parts), self.lines, -np.inf)
 
-    def _spread(self, array: Array) -> Array:
+    def spread(self, array: Array) -> Array:
         return _gather(array, self.ids, 0)
 
-    def _sum(self, array: Array) -> Array:
+    def sum(self, array: Array) -> Array:
         parts = [_gather(array, table, 0).sum(1) for table in self.members]
         return _gather(jnp.concatenate(parts), self.lines, 0)
 
@@ -70,21 +61,22 @@ class Step(NamedTuple):
     detour_target: Any
 
 
-class Tables(NamedTuple):
-    """What the XLA executor makes of a plan."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tables:
+    """What XLA makes of a plan. State 0 is the sink, and the pattern's states follow it."""
 
-    slots: Groups  # of each transition
+    slots: Groups  # of each transition, then of each state's to the sink, then of those from it
+    core: IndexTable
     steps: Step | None
     stacked: bool
 
 
-def check_size(pattern: Pattern | None) -> None:
+def check_size(pattern: Pattern) -> None:
     """Raises `ValueError` if the tables would make too large a program."""
-    if pattern and (updates := count_updates(pattern.plan.rounds)) > MAX_UPDATES:
+    if (updates := count_updates(pattern.plan.rounds)) > MAX_XLA_UPDATES:
         raise ValueError(
-            f"Eliminating this chain takes {updates:,} updates, past the limit of {MAX_UPDATES:,} "
-            "for an XLA program. Run it on a CPU with backend='native', or use fewer classifiers, "
-            "or ones that overlap less."
+            f"Eliminating this chain takes {updates:,} updates, past the limit of "
+            f"{MAX_XLA_UPDATES:,} for an XLA program, though not for backend='native'."
         )
 
 
@@ -92,7 +84,8 @@ def check_size(pattern: Pattern | None) -> None:
 def tables_of(pattern: Pattern) -> Tables:
     """The tables of a pattern's plan."""
     check_size(pattern)
-    (rounds, core), size = pattern.plan, pattern.size
+    rounds = [_with_sink(each) for each in pattern.plan.rounds]
+    core, size = np.r_[0, pattern.plan.core + 1].astype(np.int32), pattern.size + 1
     nothing = np.zeros(0, np.int64)
     owners = np.concatenate([nothing, *(np.repeat(each.states, each.degrees) for each in rounds)])
     keys = np.sort(owners * size + np.concatenate([nothing, *(each.neighbours for each in rounds)]))
@@ -119,18 +112,25 @@ def tables_of(pattern: Pattern) -> Tables:
         indices = (x.astype(np.int32) for x in places)
         return Step._make([*indices, link_state, link_neighbour, *detours])
 
-    given = slot(pattern.sources, pattern.targets).astype(np.int32)
+    states, sink = np.arange(1, size), np.zeros(size - 1, np.int64)
+    ends = np.r_[pattern.sources + 1, states, sink], np.r_[pattern.targets + 1, sink, states]
+    given = slot(*ends).astype(np.int32)
     slots = Groups(given, len(core) ** 2 + 2 * len(keys))
     if len(rounds) <= 1:
-        return Tables(slots, step(*rounds[0]) if rounds else None, stacked=False)
+        return Tables(slots, core, step(*rounds[0]) if rounds else None, stacked=False)
     columns = zip(*(step(*each) for each in _even_parts(rounds)), strict=True)
     steps = [_stack_groups(x) if isinstance(x[0], Groups) else _stack(x) for x in columns]
-    return Tables(slots, Step(*steps), stacked=True)
+    return Tables(slots, core, Step(*steps), stacked=True)
 
 
 def count_updates(rounds: Sequence[Round]) -> int:
     """How many products the rounds take."""
     return sum(int(each.degrees @ each.degrees) for each in rounds)
+
+
+def _with_sink(each: Round) -> Round:
+    firsts = each.degrees.cumsum() - each.degrees
+    return Round(each.states + 1, each.degrees + 1, np.insert(each.neighbours + 1, firsts, 0))
 
 
 def _even_parts(rounds: Sequence[Round]) -> Iterator[Round]:

@@ -15,19 +15,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from ctmc_jax._base.status import Status, without_derivative
-from ctmc_jax._linalg.graph import Graph, Sparse
+from ctmc_jax._linalg.executor import Executor
+from ctmc_jax._linalg.graph import Graph, Sparse, first_axis_last, last_axis_first
 from ctmc_jax._linalg.legal import is_legal, is_zero, valid_rates, valid_start
 from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.xla.arithmetic import Number, Plain, plain_dtype, power_of_two
-from ctmc_jax._linalg.xla.blocks import Method
 from ctmc_jax._linalg.xla.reading import (
-    batch_first,
-    batch_last,
     read,
     read_rates,
     shown,
     status,
 )
+from ctmc_jax._linalg.xla.sloped import Sloped, Wide
 
 _DEGREE = 8  # of the series
 _MOST_SQUARINGS = 100
@@ -37,15 +36,15 @@ _MOST_PLAIN_SQUARINGS = 32  # of a small chain
 
 
 def kernel(
-    graph: Graph, method: Method, inputs: tuple[Scaled, Scaled, Scaled]
+    graph: Graph, executor: Executor, inputs: tuple[Scaled, Scaled, Scaled]
 ) -> tuple[tuple[Array, ...], Array]:
     """For `[starts, n]` masses and a `[1]` time: probabilities, logarithms and statuses."""
     size, eps = graph.size, float(jnp.finfo(inputs[0].dtype).eps)
-    number: type[Number] = Plain if method.plain else method.number
-    given, initial, times = batch_last(inputs)
+    number: type[Number] = Plain if executor.plain else Sloped if executor.by_factors else Wide
+    given, initial, times = first_axis_last(inputs)
     valid = valid_rates(graph, given) & is_legal(times)[0]
     usable = valid[None] & valid_start(jax.tree.map(lambda x: x.swapaxes(0, 1), initial))
-    if method.plain:
+    if executor.plain:
         given, initial, times = jax.tree.map(
             lambda x: x.astype(plain_dtype()), (given, initial, times)
         )
@@ -57,7 +56,7 @@ def kernel(
 
     halvings = _halvings(jumps.constant().sum(1), eps)
     probs, sound = _evolved(start, jumps, halvings, eps)
-    if method.plain:
+    if executor.plain:
         linked = graph.as_matrix((~is_zero(given)).astype(jnp.float32)) > 0
         linked &= ~is_zero(times)[None] & valid[None, None]
         # What underflows in a rate, the time or the start grows by no more than this.
@@ -69,7 +68,7 @@ def kernel(
     early = halvings > _MOST_SQUARINGS
     values = (without_derivative(x, early[None, None]) for x in (probs.value(), probs.log()))
     codes = status(usable, Status.NOT_CONVERGED, early[None])
-    return batch_first((*(shown(x, usable[:, None]) for x in values), codes)), sound
+    return last_axis_first((*(shown(x, usable[:, None]) for x in values), codes)), sound
 
 
 def _evolved(start: Number, jumps: Number, halvings: Array, eps: float) -> tuple[Number, Array]:

@@ -1,7 +1,10 @@
 """Numbers of unlimited range: a float mantissa with an exponent of its own."""
 
 import dataclasses
+import functools
 import math
+import operator
+from collections.abc import Sequence
 from typing import Self
 
 import jax
@@ -11,20 +14,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.xla.arithmetic import Grouping, Number, power_of_two
 
-# Logarithms saturate here, so that sums of exponents stay finite.
-LARGEST_LOG = 1e30
-
-# ln 2 in two parts, the first so short that its multiples are exact (Cody and Waite).
-_LN2_HEAD = 0.693359375
-_LN2_TAIL = -2.1219444005469058e-4
-
-# The rank of a zero is (exponent − offset) · scale: exact, and below any number's exponent.
-_ZERO_OFFSET, _ZERO_SCALE = 2.0**22, 2.0**103
-_TOP_ZERO = -_ZERO_OFFSET / 2 * _ZERO_SCALE
-
-# The most terms that a matrix product holds at once.
+# ln 2 in parts, the first two so short that their multiples are exact (Cody and Waite).
+_LN2_PARTS = 11 / 16, 23 / 4096, math.log(2) - 11 / 16 - 23 / 4096
+_EXPONENT_OF_ZERO = -1e35
+# A sum of this many terms is written out, which needs no pass to find its scale.
+_MOST_WRITTEN_OUT = 8
+# The most terms that a matrix product holds at once, if it sums in two passes.
 _MOST_TERMS = 2**22
 
 
@@ -33,8 +31,8 @@ _MOST_TERMS = 2**22
 class Wide(Number):
     """`mantissa · 2^exponent`, where the exponent is a whole number held in a float.
 
-    Only the mantissa is differentiated, and each sum brings it back to between 1 and 2. Zero has
-    mantissa 0, exponent −∞ and no derivative.
+    `sum`, `@` and `/` bring the mantissa back to between 1 and 2, and `+` and `*` leave it to grow.
+    They are never differentiated.
     """
 
     mantissa: Array
@@ -42,28 +40,42 @@ class Wide(Number):
 
     @classmethod
     def of(cls, values: Array) -> Self:
-        return cls(values, jnp.zeros_like(values))._rescaled()
+        return cls(values, jnp.zeros_like(values)).rescaled()
 
     @classmethod
     def exp(cls, logs: Array) -> Self:
-        positive = logs > -jnp.inf
-        logs = jnp.where(positive, logs, 0)
-        fixed = lax.stop_gradient(logs)
-        exponent = jnp.floor(jnp.clip(fixed, -LARGEST_LOG, LARGEST_LOG) / math.log(2))
-        # The clip acts only where a logarithm is too large to have a fractional part.
-        rest = jnp.clip(fixed - exponent * _LN2_HEAD - exponent * _LN2_TAIL, -1, 1)
-        return cls(accurate.exp(rest + (logs - fixed)), exponent).where(positive)
+        exponent = jnp.floor(logs * (1 / math.log(2)))
+        return cls(accurate.exp(_less_doublings(logs, exponent)), exponent).where(logs > -jnp.inf)
 
     @classmethod
     def indicator(cls, mask: ArrayLike, dtype: DTypeLike) -> Self:
-        return cls(jnp.asarray(mask).astype(dtype), jnp.where(mask, 0, -jnp.inf).astype(dtype))
+        exponent = jnp.where(mask, jnp.zeros((), dtype), jnp.asarray(_EXPONENT_OF_ZERO, dtype))
+        return cls(jnp.asarray(mask).astype(dtype), exponent)
+
+    @classmethod
+    def total(cls, terms: Sequence[Self]) -> Self:
+        lead = functools.reduce(jnp.maximum, (term.exponent for term in terms))
+        return cls(functools.reduce(operator.add, (term._in_units(lead) for term in terms)), lead)
 
     def value(self) -> Array:
-        number = self._rescaled()
+        number = self.rescaled()
         return number.mantissa * power_of_two(number.exponent)
 
+    def tangent(self) -> Array:
+        """The nearest floats, which saturate. One of the order of 1/ε is 0, as the answer jumps."""
+        number = self.where(self.exponent < -self.epsilon().exponent / 2).rescaled()
+        most = jnp.finfo(self.dtype).maxexp - 24
+        return number.mantissa * power_of_two(jnp.minimum(number.exponent, most))
+
+    def split(self) -> Scaled:
+        """The same numbers as a moderate factor and a whole logarithm, which loses no digit."""
+        number = self.rescaled()
+        exponent = jnp.where(self.is_zero(), 0, number.exponent)
+        logs = jnp.round(exponent * math.log(2))
+        return Scaled(number.mantissa * accurate.exp(-_less_doublings(logs, exponent)), logs)
+
     def log(self) -> Array:
-        number = self.where(~self.is_zero(), 1)._rescaled()
+        number = self.unit_of().rescaled()
         logs = accurate.log(number.mantissa) + number.exponent * math.log(2)
         return jnp.where(self.is_zero(), -jnp.inf, logs)
 
@@ -71,135 +83,85 @@ class Wide(Number):
         return type(self)(self.mantissa, self.exponent - times)
 
     def is_zero(self) -> Array:
-        return self.mantissa <= 0
+        return self.mantissa == 0
+
+    def epsilon(self) -> Self:
+        """Its exponent is the largest to which any other can be added exactly."""
+        exponent = -(2.0 ** jnp.finfo(self.dtype).nmant)
+        return type(self)(jnp.ones((), self.dtype), jnp.asarray(exponent, self.dtype))
+
+    def vanishes(self) -> Array:
+        return self.exponent < self.epsilon().exponent / 2
 
     def reciprocal(self) -> Self:
-        positive = ~self.is_zero()
-        return type(self)(1 / jnp.where(positive, self.mantissa, 1), -self.exponent).where(positive)
-
-    def constant(self) -> "Wide":
-        return Wide(lax.stop_gradient(self.mantissa), self.exponent).where(~self.is_zero())
-
-    def astype(self, dtype: DTypeLike) -> Self:
-        """The same numbers, held in other floats."""
-        return self.map(lambda array: array.astype(dtype))
-
-    def unit(self) -> Self:
-        """A constant `[batch]` power of 2, whose product with each number is less than 4."""
-        exponent = jnp.where(self.is_zero(), -jnp.inf, self.exponent)
-        top = exponent.max(range(exponent.ndim - 1), initial=-jnp.inf)
-        return type(self)(jnp.ones_like(top), jnp.where(top > -jnp.inf, -top, 0))
-
-    def times_each(self, factor: Self) -> Self:
-        """Each row of the batch, times its own factor."""
-        return self * factor.reshape(*[1] * (len(self.shape) - 1))
+        return type(self)(1 / self.mantissa, -self.exponent).where(~self.is_zero())
 
     def sum(self, over: int | Grouping = 0) -> Self:
-        if isinstance(over, int):
-            lead = self._rank().max(over, initial=-jnp.inf)
-            return self._total(self._term(jnp.expand_dims(lead, over)).sum(over), lead)
-        lead = over.max(self._rank())
-        return self._total(over.sum(self._term(over.spread(lead))), lead)
+        if not isinstance(over, int):
+            lead = over.max(self.exponent)
+            return type(self)(over.sum(self._in_units(over.spread(lead))), lead).rescaled()
+        lead = self.exponent.max(over, initial=_EXPONENT_OF_ZERO)
+        return type(self)(self._in_units(jnp.expand_dims(lead, over)).sum(over), lead).rescaled()
 
     def __add__(self, other: Self) -> Self:
-        lead = jnp.maximum(self._rank(), other._rank())
-        return self._total(self._term(lead) + other._term(lead), lead)
+        return self.total([self, other])
 
     def __mul__(self, other: Self) -> Self:
         return type(self)(self.mantissa * other.mantissa, self.exponent + other.exponent)
 
+    def __truediv__(self, other: Self) -> Self:
+        return (self * other.reciprocal()).rescaled()
+
+    def __neg__(self) -> Self:
+        return type(self)(-self.mantissa, self.exponent)
+
+    def __abs__(self) -> Self:
+        return type(self)(jnp.abs(self.mantissa), self.exponent)
+
     def __matmul__(self, other: Self) -> Self:
-        rows_at_once = max(1, _MOST_TERMS // math.prod(other.shape))
-        if self.shape[0] <= rows_at_once:
-            return (self[:, :, None] * other[None]).sum(1)
-        row_of_product = jax.checkpoint(lambda row: (row[:, None] * other).sum())
-        return lax.map(row_of_product, self, batch_size=rows_at_once)
+        if (depth := other.shape[0]) <= _MOST_WRITTEN_OUT:
+            return self.total([self[:, k, None] * other[None, k] for k in range(depth)]).rescaled()
+        row_of_product = lambda row: (row[:, None] * other).sum()  # noqa: E731
+        terms = math.prod(x if isinstance(x, int) else 1 for x in other.shape)
+        if isinstance(self, OnePassWide) or self.shape[0] * terms <= _MOST_TERMS:
+            return jax.vmap(row_of_product)(self)
+        return lax.map(row_of_product, self, batch_size=max(1, _MOST_TERMS // terms))
 
-    def _rank(self) -> Array:
-        """Orders the terms of a sum."""
-        return self.exponent
-
-    def _term(self, lead: Array) -> Array:
-        """The mantissa in the units of a sum whose leading term has that rank."""
-        return self.mantissa * power_of_two(self.exponent - jnp.maximum(lead, _TOP_ZERO))
-
-    @classmethod
-    def _total(cls, terms: Array, lead: Array) -> Self:
-        """The number whose terms, in those units, add up to that."""
-        return cls(terms, lead)._rescaled()
-
-    def _rescaled(self) -> Self:
+    def rescaled(self) -> Self:
         """The same numbers, with mantissas between 1 and 2."""
-        shift = _floor_log2(lax.stop_gradient(self.mantissa))
-        number = type(self)(self.mantissa * power_of_two(-shift), self.exponent + shift)
-        return number.where(self.mantissa != 0)
+        info = jnp.finfo(self.dtype)
+        whole, fraction = f"int{info.bits}", (1 << info.nmant) - 1
+        bits = lax.bitcast_convert_type(self.mantissa, whole)
+        biased, bias = (bits >> info.nmant) & (2 * info.maxexp - 1), info.maxexp - 1
+        sign_and_fraction = bits & (jnp.iinfo(whole).min + fraction)
+        mantissa = lax.bitcast_convert_type(sign_and_fraction | (bias << info.nmant), self.dtype)
+        return type(self)(mantissa, self.exponent + (biased - bias).astype(self.dtype)).where(
+            biased > 0
+        )
+
+    def _in_units(self, lead: Array) -> Array:
+        """The mantissa for the exponent `lead`, which is no less than its own."""
+        info = jnp.finfo(self.dtype)
+        bias = info.maxexp - 1
+        # Adding this leaves a whole number, biased, in the lowest bits.
+        rounded = jnp.maximum(self.exponent - lead, -bias) + (2.0**info.nmant + bias)
+        bits = lax.bitcast_convert_type(rounded, f"int{info.bits}") << info.nmant
+        return self.mantissa * lax.bitcast_convert_type(bits, self.dtype)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Sloped(Wide):
-    """Wide numbers whose zeros have a derivative, as when a rate is learnt from 0.
+class OnePassWide(Wide):
+    """Sums that rescale term by term. That saves a GPU launches, and takes a CPU thrice as long."""
 
-    Such a zero has no scale of its own, so it is stored with a negative mantissa: its value is 0,
-    and `|mantissa| · 2^exponent` is the size of its derivative, which goes through sums and
-    products as a value would.
-    """
-
-    @classmethod
-    def of(cls, values: Array) -> Self:
-        return cls(_signed(values, 1), jnp.zeros_like(values))._rescaled()
-
-    def value(self) -> Array:
-        number = self._rescaled()
-        exponent = jnp.where(self.is_zero(), _bounded(number.exponent), number.exponent)
-        return number._unsigned() * power_of_two(exponent)
-
-    def __mul__(self, other: Self) -> Self:
-        size = jnp.abs(lax.stop_gradient(self.mantissa * other.mantissa))
-        # Two zeros have a product with no first derivative. Its size must not outgrow theirs, or
-        # it would compound through an elimination and swamp the zeros that do have one.
-        larger = jnp.maximum(jnp.maximum(self.exponent, other.exponent), 0)
-        excess = jnp.where(self.is_zero() & other.is_zero(), larger, 0)
-        product = self._unsigned() * power_of_two(_bounded(excess)) * other._unsigned()
-        return type(self)(_signed(product, size), self.exponent + other.exponent - excess)
-
-    def _unsigned(self) -> Array:
-        """The mantissa of the value."""
-        return self.mantissa - jnp.minimum(lax.stop_gradient(self.mantissa), 0)
-
-    def _rank(self) -> Array:
-        of_zero = (jnp.maximum(self.exponent, -_ZERO_OFFSET) - _ZERO_OFFSET) * _ZERO_SCALE
-        return jnp.where(self.is_zero(), jnp.minimum(of_zero, _TOP_ZERO), self.exponent)
-
-    def _term(self, lead: Array) -> Array:
-        scale = power_of_two(_bounded(self.exponent - _exponent_of_rank(lead)))
-        # A zero can lie above its rank, which is capped.
-        of_zeros = self.mantissa * jnp.minimum(scale, 1)
-        return jnp.where(lead > _TOP_ZERO, self._unsigned() * scale, of_zeros)
-
-    @classmethod
-    def _total(cls, terms: Array, lead: Array) -> Self:
-        return cls(terms, _exponent_of_rank(lead))._rescaled()
+    def sum(self, over: int | Grouping = 0) -> Self:
+        if not isinstance(over, int):
+            return super().sum(over)
+        return lax.reduce(self, self.indicator(False, self.dtype), operator.add, [over]).rescaled()
 
 
-def _signed(value: Array, size: Array | float) -> Array:
-    """The mantissa for a value, whose derivative has that size if the value is 0."""
-    return jnp.where(value > 0, value, value - size)
-
-
-def _exponent_of_rank(rank: Array) -> Array:
-    of_zero = jnp.maximum(rank / _ZERO_SCALE + _ZERO_OFFSET, -_ZERO_OFFSET)
-    return jnp.where(rank > _TOP_ZERO, rank, of_zero)
-
-
-def _bounded(exponent: Array) -> Array:
-    """Bounds the scale of a zero's derivative, so that a sum of many is still finite."""
-    return jnp.minimum(exponent, jnp.finfo(exponent.dtype).maxexp - 32)
-
-
-def _floor_log2(x: Array) -> Array:
-    """⌊log₂|x|⌋, read from its bits, and kept where both it and its negative are exponents."""
-    info = jnp.finfo(x.dtype)
-    bias = info.maxexp - 1
-    biased = lax.bitcast_convert_type(jnp.abs(x), f"int{info.bits}") >> info.nmant
-    return jnp.minimum(biased - bias, bias - 1).astype(x.dtype)
+def _less_doublings(logs: Array, doublings: Array) -> Array:
+    """logs − doublings · ln 2. The clip acts only where they are too large to have a fraction."""
+    for part in _LN2_PARTS:
+        logs = logs - doublings * part
+    return logs.clip(-1, 1)

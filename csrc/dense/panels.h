@@ -1,0 +1,84 @@
+// The elimination of Grassmann, Taksar and Heyman on a dense matrix, by matrix products.
+//
+// To eliminate state k is to reroute what flows into it straight to where it would go next:
+//
+//     s_k = Σ_j q_kj,    P_kj = q_kj / s_k,    q_ij += q_ik P_kj,
+//
+// over the states i and j that remain, which are those before k. The outflow s_k is summed from the
+// row, never read from a diagonal, so nothing is subtracted. P_kj and q_ik replace the rates.
+#pragma once
+
+#include "vectors/product.h"
+
+namespace ctmc {
+
+// Turns the rates out of a state, the first of which is to the sink, into P_kj, and finds 1 / s_k.
+// A state whose outflow vanishes is the *root* of a closed class. If it is 0, the root is given a
+// unit rate to the sink.
+template <class Number>
+CTMC_INLINE void pivot(Number* rates, Index count, Number& holding, MaskIn<Number>& root) {
+  const Number outflow = sum<Number>(0, count, entries(rates));
+  root = vanishes(outflow);
+  holding = reciprocal(unit_of(outflow));
+  scale(rates, count, holding);
+  rates[0] = select(is_zero(outflow), one<Number>(), rates[0]);
+}
+
+// `multiply` has the arguments of `add_product`.
+template <class Number, class Multiply>
+class Panels {
+ public:
+  // `holding` and `root` start at the matrix's state `first`.
+  Panels(Matrix<Number> q, Index first, Number* holding, MaskIn<Number>* root, Multiply multiply)
+      : q_(q), first_(first), holding_(holding), root_(root), multiply_(multiply) {}
+
+  // Eliminates the states from `low` to `high`, whose rows the later states have reached.
+  void eliminate_rows(Index low, Index high) const {
+    if (high - low <= kPanel) {
+      for (Index k = high - 1; k >= low; k--) {
+        pivot(q_[k], k, holding_[k - first_], root_[k - first_]);
+        for (Index i = low; i < k; i++) add_scaled(q_[i], k, q_[i][k], q_[k]);
+      }
+      return;
+    }
+    const Index mid = middle(low, high);
+    eliminate_rows(mid, high);
+    update_panel(low, mid, mid, high);
+    multiply_(q_.from(low, 0), q_.from(low, mid), q_.from(mid, 0), mid - low, high - mid, mid);
+    eliminate_rows(low, mid);
+  }
+
+  // Finds q_ik for the rows `top` to `bottom` and the eliminated states `low` to `high`.
+  void update_panel(Index top, Index bottom, Index low, Index high) const {
+    if (high - low <= kPanel) {
+      for (Index k = high - 1; k > low; k--) {
+        for (Index j = low; j < k; j++) {
+          const Number jump = q_[k][j];
+          for (Index i = top; i < bottom; i++) q_[i][j] += q_[i][k] * jump;
+        }
+      }
+      return;
+    }
+    const Index mid = middle(low, high);
+    update_panel(top, bottom, mid, high);
+    multiply_(q_.from(top, low), q_.from(top, mid), q_.from(mid, low), bottom - top, high - mid,
+              mid - low);
+    update_panel(top, bottom, low, mid);
+  }
+
+ private:
+  // Up to this many states go one by one, and not by matrix products.
+  static constexpr Index kPanel = 4;
+
+  static Index middle(Index low, Index high) {
+    return high - (high - low + kPanel) / (2 * kPanel) * kPanel;
+  }
+
+  const Matrix<Number> q_;
+  const Index first_;
+  Number* const holding_;
+  MaskIn<Number>* const root_;
+  const Multiply multiply_;
+};
+
+}  // namespace ctmc

@@ -1,0 +1,1 @@
+"""Scores, compares and explains what the rules give."""

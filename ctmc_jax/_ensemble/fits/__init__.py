@@ -1,0 +1,1 @@
+"""Learns an ensemble's weights, temperatures, bias and stack from labelled rows."""

@@ -1,0 +1,93 @@
+"""Chooses what runs a solve. Every size at which the method changes, and every limit, is here."""
+
+import dataclasses
+
+import jax
+
+from ctmc_jax._linalg.native import library
+
+BACKENDS = ("auto", "native", "xla")
+
+# Limits, past which a chain is refused.
+MAX_DENSE_STATES = 4096
+MAX_UPDATES = 20_000_000  # in the sparse rounds of a plan, after which the rest must be dense
+MAX_TRANSITIONS = 50_000_000  # in the first round of an ensemble's plan
+MAX_XLA_UPDATES = 30_000_000  # XLA's tables are part of its program, at 20 bytes for each
+MAX_FRONT_BYTES = 4 * 10**9
+
+# The kernel solves a sparse chain of more states than this by fronts, a row at a time.
+MOST_STATES_WITHOUT_FRONTS = 1000
+# It puts one row in each lane of a vector while a block of rows fits the cache, which is while a
+# row holds this many numbers. A dense chain, or an ensemble with long runs of columns, can fill the
+# vectors by itself, and so does that sooner.
+MOST_IN_LANES, MOST_IN_LANES_IF_LONG_RUNS, LONG_RUN = 2**18, 2**14, 64
+MOST_DENSE_STATES_IN_LANES = 96
+# A sum's rounding error grows with its terms. Runs are cut short, and longer sums use float64.
+LONGEST_RUN, LONGEST_FLOAT32_SUM = 256, 2048
+
+# XLA solves a core of up to this many states in wide numbers. A larger one is tried in plain floats
+# first, for the sake of matrix products.
+MOST_WIDE_STATES = 32
+# The states in a panel of such a core, on a CPU and on an accelerator, and in one of a larger core.
+_CPU_PANEL, _UNROLLED_PANEL, _WIDE_PANEL = 7, 3, 32
+# A batch that would hold more numbers than this at once goes in blocks.
+_DEVICE_MEMORY, _CPU_CACHE = 2**29, 2**19
+# A row that plain floats fail costs many ordinary ones, so a block of them is a small share of the
+# batch. A batch of unknown length has blocks of a fixed size.
+RETRIED_SHARE, RETRIED_ROWS = 16, 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Executor:
+    """How a function of rows is to compute. It is chosen when the program is lowered.
+
+    Attributes:
+        native: Whether to call the kernel. The other fields concern XLA.
+        on_cpu: Whether to loop, in blocks that fit a cache. An accelerator unrolls.
+        plain: Whether to try plain floats, and say for which rows that is sound.
+        by_factors: Whether a derivative is by rates, probabilities or weights themselves.
+    """
+
+    native: bool
+    on_cpu: bool
+    plain: bool = False
+    by_factors: bool = False
+
+    def block_size(self, footprint: int) -> int:
+        """How many rows to solve at once, if each holds about so many numbers."""
+        rows = (_CPU_CACHE if self.on_cpu else _DEVICE_MEMORY) // footprint
+        # So few rows fill no vector, and only keep a matrix from lying in one piece.
+        return 1 << (rows.bit_length() - 1) if rows >= 8 else 1
+
+    def panels(self, states: int) -> tuple[int, bool]:
+        """The most states in a panel of a dense core, and whether to unroll its loops."""
+        if states <= MOST_WIDE_STATES:
+            return (_CPU_PANEL, False) if self.on_cpu else (_UNROLLED_PANEL, True)
+        return (_WIDE_PANEL if states > 5 * _WIDE_PANEL else _WIDE_PANEL // 2), False
+
+
+def choose(backend: str, platform: str, exporting: bool, has_kernel_form: bool) -> Executor:
+    """The executor of a function that is being lowered. A named backend never falls back."""
+    on_cpu = platform == "cpu"
+    if not has_kernel_form or backend == "xla":
+        return Executor(False, on_cpu)
+    if backend == "native" and (exporting or not on_cpu):
+        reason = "be exported" if exporting else "run on an accelerator"
+        raise ValueError(f"backend='native' cannot {reason}. Use backend='auto'.")
+    return Executor(on_cpu and not exporting and library.is_built_or_warn(), on_cpu)
+
+
+def expects_kernel(backend: str = "auto") -> bool:
+    """A guess at that choice while tracing, so that a chain past a limit is refused early."""
+    device = jax.config.jax_default_device or jax.default_backend()
+    on_cpu = getattr(device, "platform", device) == "cpu"
+    return backend == "native" or (backend == "auto" and on_cpu and bool(library.available()))
+
+
+def read_backend(backend: str) -> str:
+    """Returns one of `BACKENDS`. Raises for an unknown name, or for a kernel that was not built."""
+    if backend not in BACKENDS:
+        raise ValueError(f"Unknown backend {backend!r}. Use one of {', '.join(BACKENDS)}.")
+    if backend == "native" and not library.instruction_set():
+        raise ValueError(f"backend='native' cannot run. {library.MISSING}")
+    return backend

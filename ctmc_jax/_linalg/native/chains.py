@@ -1,0 +1,78 @@
+"""The kernel's routines for chains, of any size. The arrays have one batch axis, which is first."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Array
+
+from ctmc_jax._linalg import forcing
+from ctmc_jax._linalg.derivative import Arrays, Field
+from ctmc_jax._linalg.executor import MOST_STATES_WITHOUT_FRONTS
+from ctmc_jax._linalg.graph import Graph, first_axis_last, last_axis_first
+from ctmc_jax._linalg.native import fronts, tables
+from ctmc_jax._linalg.native.call import INITIAL, RATES, Role, Routine
+from ctmc_jax._linalg.plan import IndexTable
+from ctmc_jax._linalg.scaled import Scaled
+
+_ANSWERS = Field.PROBS, Field.LOG_PROBS, Field.STATUS
+
+
+def has_fronts(graph: Graph) -> bool:
+    """Whether the chain is large and sparse."""
+    return bool(graph.pattern) and graph.size > MOST_STATES_WITHOUT_FRONTS
+
+
+def stationary(graph: Graph, rates: Scaled, initial: Scaled | None) -> list[Array]:
+    """The fields of a `Solution`."""
+    rows = _answers(graph.size) | {
+        Field.RESIDUAL: (),
+        Field.STATE: (1 + graph.size,),
+        Field.FORCING: graph.shape,
+        Field.START_FORCING: (graph.size,),
+    }
+    routine = Routine(*_plan(graph), rows, _coefficients, _batch_first(forcing.of_limit, graph))
+    return routine((rates, initial), (RATES, INITIAL), [*_ANSWERS, Field.RESIDUAL])
+
+
+def until_stopped(graph: Graph, rates: Scaled, masks: Array, timed: bool) -> list[Array]:
+    """The `[n, sets]` times or chances for `[sets, n]` masks, their logarithms, and the status."""
+    sets = masks.shape[1]
+    rows = _answers(graph.size, sets)
+    rows |= {Field.STATE: (sets, *graph.shape), Field.FORCING: (sets, graph.size)}
+    by_state = _batch_first(forcing.of_hitting, graph)
+    routine = Routine(*_plan(graph, sets, timed), rows, _coefficients, by_state)
+    return routine((rates, None, masks), (RATES, None, Role(Field.TARGETS)), _ANSWERS)
+
+
+def transient(graph: Graph, rates: Scaled, initial: Scaled, times: Array) -> list[Array]:
+    """A large chain's `[T, n]` distributions at `[T]` times, their logarithms, and one status."""
+    count = times.shape[1]
+    routine = Routine(*_plan(graph, count), _answers(count, graph.size))
+    return routine((rates, initial, times), (RATES, INITIAL, Role(Field.TIMES)), _ANSWERS)
+
+
+def _answers(*shape: int) -> dict[Field, tuple[int, ...]]:
+    return {Field.PROBS: shape, Field.LOG_PROBS: shape, Field.STATUS: ()}
+
+
+def _plan(graph: Graph, answers: int = 1, timed: bool = False) -> tuple[str, IndexTable]:
+    if graph.pattern and has_fronts(graph):
+        name, layout, plan = "fronts", (False, True), fronts.tables(graph.pattern)
+    else:
+        name, (layout, plan) = "chain", tables.of_chain(graph.pattern, graph.size)
+    return name, np.concatenate([tables.packed([[*layout, timed, answers]]), plan])
+
+
+def _coefficients(inputs: tuple) -> Arrays:
+    given = zip((Field.FORCING, Field.START_FORCING), inputs, strict=False)
+    return {kind: each.coefficient() for kind, each in given if each}
+
+
+def _batch_first(function: Callable, graph: Graph) -> Callable[[Array, Arrays], Arrays]:
+    def wrapped(state: Array, d: Arrays) -> Arrays:
+        found = function(
+            graph, first_axis_last(state), {kind: first_axis_last(x) for kind, x in d.items()}
+        )
+        return {kind: last_axis_first(x) for kind, x in found.items()}
+
+    return wrapped
