@@ -40,10 +40,12 @@ class Factors {
       for (Index i = kFirstRow; i < step.links; i++) {
         const Number rate = slots[step.in + i];
         const std::int32_t* detour = step.detour + i * step.links;
-        for (Index j = 0; j < step.links; j++) slots[detour[j]] += rate * jumps[j];
+        for (Index j = 0; j < step.links; j++) {
+          slots[detour[j]] += rate * jumps[j];
+        }
       }
     });
-    const Panels panels(core_, 0, holding, root, [](auto... parts) { add_product(parts...); });
+    const Panels panels(core_, 0, holding, root, kMultiply);
     panels.eliminate_rows(1, plan_.core);
     if constexpr (kFirstRow == 0) panels.update_panel(0, 1, 1, plan_.core);
   }
@@ -100,20 +102,11 @@ class Factors {
     mass[0] = Number{};
   }
 
-  // For that h, fills the slot of each i and k with D_ik = h_k − h_i:
-  //
-  //     D_ik = earned_k + Σ_j P_kj D_ij.
-  //
-  // h itself is vast where the chain mixes slowly, and would lose the differences to rounding.
+  // For that h, fills the slot of each i and k with h_k − h_i. See `extend_differences`.
   void differences(const Number* earned, Number* d) const {
-    const Matrix<Number> core{d, plan_.stride};
     d[0] = Number{};
-    for (Index k = 1; k < plan_.core; k++) {
-      fill(core[k], k, -earned[k]);
-      add_product(core.from(k, 0), core_.from(k, 0), core, 1, k, k);
-      for (Index i = 0; i < k; i++) core[i][k] = -core[k][i];
-      core[k][k] = Number{};
-    }
+    extend_differences<Number>({d, plan_.stride}, core_.from(1, 0), earned + 1, 1, plan_.core,
+                               kWidth);
     backwards([&](const Step& step) CTMC_LAMBDA {
       for (Index i = 0; i < step.links; i++) {
         const std::int32_t* detour = step.detour + i * step.links;
@@ -137,16 +130,8 @@ class Factors {
       }
       inflow[step.position] = total;
     });
-    const Matrix<Number> core{flows, plan_.stride};
-    for (Index k = plan_.core - 1; k > 0; k--) {
-      Number total{};
-      for (Index i = 0; i < k; i++) {
-        core[i][k] -= core[k][i];
-        total += core[i][k];
-      }
-      add_product(core, core.from(0, k), core_.from(k, 0), k, 1, k);
-      inflow[k] = total;
-    }
+    reroute_flows<Number>({flows, plan_.stride}, core_.from(1, 0), inflow + 1, 1, plan_.core,
+                          kWidth, kMultiply);
     inflow[0] = Number{};
   }
 
@@ -156,6 +141,8 @@ class Factors {
  private:
   // The sink's row is the start distribution, which only wide numbers need.
   static constexpr Index kFirstRow = kPlain<Number> ? 1 : 0;
+  static constexpr Index kWidth = kPackSize<Number> == 1 ? 4 : 16;  // of a panel of differences
+  static constexpr auto kMultiply = add_product<Number>;
 
   struct Step {
     Index position, links;

@@ -81,4 +81,47 @@ class Panels {
   const Multiply multiply_;
 };
 
+// Extends the differences D_ik = h_k − h_i in `d` to the states from `low` to `high`:
+//
+//     D_ik = earned_k + Σ_j P_kj D_ij.
+//
+// h itself is vast where the chain mixes slowly, and would lose the differences to rounding. The
+// rows of `jumps` and the entries of `earned` start at `low`. States go `width` at a time.
+template <class Number>
+void extend_differences(Matrix<Number> d, Matrix<Number> jumps, const Number* earned, Index low,
+                        Index high, Index width) {
+  for (; low < high; low += width, earned += width, jumps = jumps.from(width, 0)) {
+    const Index count = std::min(width, high - low);
+    for (Index r = 0; r < count; r++) fill(d[low + r], low + r, -earned[r]);
+    add_product(d.from(low, 0), jumps, d, count, low, low);
+    for (Index r = 0, k = low; r < count; r++, k++) {
+      for (Index j = low; j < k; j++) add_scaled(d[k], k, jumps[r][j], d[j]);
+      for (Index i = low; i < k; i++) d[k][i] -= dot(jumps[r], d[i], low);
+      for (Index i = 0; i < k; i++) d[i][k] = -d[k][i];
+      d[k][k] = Number{};
+    }
+  }
+}
+
+// The transpose. It reroutes the flows round those states, and finds the net inflow of each.
+template <class Number, class Multiply>
+void reroute_flows(Matrix<Number> f, Matrix<Number> jumps, Number* inflow, Index first, Index high,
+                   Index width, Multiply multiply) {
+  for (; high > first; high -= width) {
+    const Index low = std::max(first, high - width);
+    const Matrix<Number> own = jumps.from(low - first, 0);
+    for (Index k = high - 1, r = k - low; k >= low; r--, k--) {
+      Number total{};
+      for (Index i = 0; i < k; i++) {
+        f[i][k] -= f[k][i];
+        total += f[i][k];
+      }
+      inflow[k - first] = total;
+      add_product(f.from(0, low), f.from(0, k), own.from(r, low), k, 1, r);
+      add_product(f.from(low, 0), f.from(low, k), own.from(r, 0), r, 1, low);
+    }
+    multiply(f, f.from(0, low), own, low, high - low, low);
+  }
+}
+
 }  // namespace ctmc

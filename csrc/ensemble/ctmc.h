@@ -54,6 +54,7 @@ class Ctmc {
     chain_.solve();
     if constexpr (kPlain<Number>) rows_.good &= chain_.is_sound(unit);
     if (rows_.hopeless()) return rows_.done();
+    find_gains(chain_.occupancy);
     if (job_.mode != Mode::kVjp || job_.tangent[kLogProbs] || job_.has(kState) || by_weights_) {
       find_probs(unit);
       if (rows_.hopeless()) return rows_.done();
@@ -62,7 +63,7 @@ class Ctmc {
       write();
     } else {
       chain_.prepare_tangents(job_.by_values() || job_.by_weights());
-      find_gains(chain_.mass);
+      if (job_.forced()) find_gains(chain_.mass);
       job_.mode == Mode::kJvp ? jvp() : vjp();
     }
     return rows_.done();
@@ -95,7 +96,6 @@ class Ctmc {
   }
 
   void find_probs(Real unit) {
-    find_gains(chain_.occupancy);
     members_.mix(unit);
     members_.state[0] = chain_.occupancy[0];
     add_restarts(members_.probs, members_.initial.values());

@@ -117,19 +117,8 @@ void Fronts<Number>::differences(const Number* earned, Number* d) const {
         square[i][j] = front.parent < 0 ? Number{} : above[front.place[i]][front.place[j]];
       }
     }
-    for (Index low = front.border; low < front.size(); low += kPanelOfDifferences) {
-      const Index count = std::min(kPanelOfDifferences, front.size() - low);
-      const Matrix<Number> jumps = rows(front, slots).from(low - front.border, 0);
-      const Number* gains = earned + front.first + (low - front.border);
-      for (Index r = 0; r < count; r++) fill(square[low + r], low + r, -gains[r]);
-      add_product<Number>(square.from(low, 0), jumps, square, count, low, low);
-      for (Index r = 0, k = low; r < count; r++, k++) {
-        add_product(square.from(k, 0), jumps.from(r, low), square.from(low, 0), 1, r, low);
-        add_product(square.from(k, low), jumps.from(r, 0), square.from(0, low), 1, k, r);
-        for (Index i = 0; i < k; i++) square[i][k] = -square[k][i];
-        square[k][k] = Number{};
-      }
-    }
+    extend_differences<Number>(square, rows(front, slots), earned + front.first, front.border,
+                               front.size(), kPanelOfDifferences);
     keep(front, square, d);
     for (Index c = front.child; c >= 0; c = tree_.fronts[c].sibling) of_parent[c] = square;
   });
@@ -139,21 +128,8 @@ template <class Number>
 void Fronts<Number>::reroute(Number* flows, Number* inflow) const {
   inflow[0] = Number{};
   climb(flows, [&](const Front& front, Matrix<Number> f) {
-    for (Index high = front.size(); high > front.border; high -= kPanelOfDifferences) {
-      const Index low = std::max(front.border, high - kPanelOfDifferences);
-      const Matrix<Number> jumps = rows(front, slots).from(low - front.border, 0);
-      for (Index k = high - 1, r = k - low; k >= low; r--, k--) {
-        Number total{};
-        for (Index i = 0; i < k; i++) {
-          f[i][k] -= f[k][i];
-          total += f[i][k];
-        }
-        inflow[front.first + k - front.border] = total;
-        add_product(f.from(0, low), f.from(0, k), jumps.from(r, low), k, 1, r);
-        add_product(f.from(low, 0), f.from(low, k), jumps.from(r, 0), r, 1, low);
-      }
-      multiply(f, f.from(0, low), jumps, low, high - low, low);
-    }
+    reroute_flows(f, rows(front, slots), inflow + front.first, front.border, front.size(),
+                  kPanelOfDifferences, [this](auto... parts) { this->multiply(parts...); });
   });
 }
 

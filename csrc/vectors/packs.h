@@ -132,7 +132,16 @@ CTMC_INLINE Number sum(Index begin, Index end, Term term) {
 template <class Real, class Term>
 CTMC_INLINE Real largest(Index begin, Index end, Term term) {
   const auto combine = [](auto a, auto b) CTMC_LAMBDA { return larger(a, b); };
-  return reduce(begin, end, -infinity<Real>(), term, combine);
+  Real found = -infinity<Real>();
+  if constexpr (kPackSize<Real> ==
+                1) {  // In threes, so that a comparison seldom waits for the last.
+    for (; begin + 3 <= end; begin += 3) {
+      const Real first =
+          larger(larger(-infinity<Real>(), term(At<false>{begin})), term(At<false>{begin + 1}));
+      found = larger(found, larger(first, term(At<false>{begin + 2})));
+    }
+  }
+  return larger(found, reduce(begin, end, -infinity<Real>(), term, combine));
 }
 template <class Real, class Term>
 CTMC_INLINE Real smallest(Index begin, Index end, Term term) {
