@@ -19,6 +19,7 @@ from benchmarks import (
     large,
     masked,
     panel,
+    paths,
     report,
     results,
     training,
@@ -30,6 +31,7 @@ from ctmc_jax._report.progress import progress
 
 GROUPS: list[Group] = [
     *ensembles.GROUPS,
+    paths.GROUP,
     masked.GROUP,
     hard_rows.GROUP,
     dense.GROUP,

@@ -125,7 +125,7 @@ def combine(
             chain has several closed classes.
         backend: What solves the chain: `"native"`, a compiled kernel for CPUs, or `"xla"`, which
             runs anywhere. `"auto"` is the kernel where it can run. A named one never falls back,
-            except that second derivatives always go through XLA.
+            except that XLA always differentiates the vote, the means and the products.
         covered: A boolean mask, laid out like `logits`. Where it is false the classifier does not
             know that class in that row, and its output and bias there are ignored, NaN included.
             Each row gets the answer of its own smaller coverage, and a new mask compiles nothing.
