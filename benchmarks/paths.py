@@ -1,4 +1,4 @@
-"""The group that times every path through the solve: each order of derivative, rule and executor."""
+"""The group that times each path through the solve: derivatives, rules and executors."""
 
 import functools
 from collections.abc import Callable, Sequence
