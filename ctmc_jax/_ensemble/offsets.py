@@ -9,8 +9,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int
 
+from ctmc_jax._linalg import masks
+
 # Rounding moves a logarithm below this size by less than 1e-6, so such an offset is left alone.
 _SMALL = 32
+# Float32 holds every multiple of this down to a mask of −1e9.
+_GRID = 2 * _SMALL
 
 
 def has_offset(values: Any) -> bool:
@@ -43,6 +47,9 @@ def shifted(values: Any, widths: Any = None, added: Any = 0.0, scale: Any = 1.0)
             counts = finite & (scores > -np.inf)
             offset = _top(values, counts & (scores == _top(scores, counts, widths)), widths)
         offset = np.where(np.isfinite(offset) & (np.abs(offset) > _SMALL), offset, 0)
+        # Beside a mask, a finer offset would be rounded out of the mask, and out of nothing else.
+        masked = _top(offset - values, finite, widths) > masks.resolution(np.dtype(np.float32))
+        offset = np.where(masked, np.round(offset / _GRID) * _GRID, offset)
         if not offset.any():
             offset = 0  # The other arguments' batch axes are then no part of the answer.
         info = np.finfo(np.float32)

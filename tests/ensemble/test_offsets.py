@@ -56,6 +56,14 @@ def test_a_mask_too_large_for_float32_stays_finite():
     assert np.isfinite(result.log_probs).all()
 
 
+@pytest.mark.parametrize("top", [31, 42])
+def test_the_shift_does_not_move_a_mask_on_the_only_link(top):
+    logits = np.array([top, -1e9, -1e9, -1e9, -1e9, top + 2])
+    result = cj.combine(COVERAGE, logits=logits)
+    ratio = result.probs[3] / result.probs[0]
+    assert result.status == cj.Status.NOT_UNIQUE or ratio == pytest.approx(np.exp(2), rel=1e-5)
+
+
 def test_log_weights_keep_their_ratios_and_the_generator_their_size():
     same, log_weights = cj.Coverage([[0, 1]] * 2), np.log([3, 1])
     probs = [[1, 0], [0, 1]]
