@@ -75,7 +75,8 @@ def cross_entropy(
     scores, targets = (jnp.where(counted[..., None], x, 0) for x in (scores, targets))
     log_probs = scores if isinstance(result, Combination) else jax.nn.log_softmax(scores)
     log_probs = jnp.where((targets == 0) & jnp.isneginf(log_probs), 0, log_probs)
-    loss = jnp.sum(targets * -log_probs) / jnp.maximum(counted.sum(), 1).astype(scores.dtype)
+    # Divided first, or the losses of finite masks could sum to infinity.
+    loss = jnp.sum(targets / jnp.maximum(counted.sum(), 1).astype(scores.dtype) * -log_probs)
     return jnp.where(wanted.any() & ~counted.any(), jnp.nan, loss)
 
 

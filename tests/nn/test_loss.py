@@ -101,3 +101,9 @@ def test_mistaken_shapes_and_types_are_named(targets, where, error, message):
 def test_labels_that_are_not_encoded_are_named():
     with pytest.raises(TypeError, match=r"Coverage\.encode"):
         nn.cross_entropy(np.zeros((2, 3)), np.array(["cat", "dog"]))
+
+
+def test_smoothed_targets_on_finite_masks_have_a_finite_loss():
+    mask = np.finfo(np.float32).min
+    logits, targets = (np.tile(np.float32(row), (64, 1)) for row in ([0, mask], [0.9, 0.1]))
+    np.testing.assert_allclose(alone(logits, targets)[0], -0.1 * mask, rtol=1e-5)
