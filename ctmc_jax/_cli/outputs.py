@@ -16,6 +16,7 @@ from ctmc_jax._cli.messages import InputError, listed, quoted, warn
 from ctmc_jax._cli.samples import RowIndices, Samples
 from ctmc_jax._cli.source import MISSING, Source
 from ctmc_jax._cli.spellings import check_spellings, merge_spellings
+from ctmc_jax._ensemble.indices import IGNORED, LEFT_OUT, class_index
 
 _CHUNK_CELLS = 1 << 21
 _MAX_LABELLED_CELLS = 500_000_000
@@ -57,7 +58,8 @@ class AlignedOutputs:
         """Matches a file of labels to the samples, and its names to the classes."""
         ids, labels = source.labels()
         rows, classes = self.samples.match(source, ids, len(labels)), self.coverage.classes
-        missing = pa.array(MISSING.difference(classes, distinct), labels.type)
+        blanks = {x for x in map(str, (LEFT_OUT, IGNORED)) if class_index(classes).find(x) < 0}
+        missing = pa.array(MISSING.difference(classes, distinct) | blanks, labels.type)
         empty = np.flatnonzero(pc.is_in(labels, missing))
         rows = np.where(np.isin(rows, empty), -1, rows)
         if not len(samples := np.flatnonzero(rows >= 0)):

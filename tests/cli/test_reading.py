@@ -388,7 +388,7 @@ def test_a_label_that_no_classifier_knows_is_kept_and_named(save, capsys):
     assert "y.csv: no classifier knows 'yak', 'Cat'" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("cell", ["", "NA"])
+@pytest.mark.parametrize("cell", ["", "NA", "-1", "-100"])
 def test_a_sample_with_an_empty_label_is_left_out(save, capsys, cell):
     labels = save("y.csv", f"id,label\n007,dog\n7,{cell}\ncafé,cat\n")
     targets, probs = read_labels(save("a.csv", CLEAN), labels)
