@@ -89,5 +89,5 @@ def read_backend(backend: str) -> str:
     if backend not in BACKENDS:
         raise ValueError(f"Unknown backend {backend!r}. Use one of {', '.join(BACKENDS)}.")
     if backend == "native" and not library.instruction_set():
-        raise ValueError(f"backend='native' cannot run. {library.MISSING}")
+        raise ValueError(f"backend='native' cannot run. {library.problem}")
     return backend
