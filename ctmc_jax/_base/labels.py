@@ -15,7 +15,17 @@ def is_labelled(given: Any) -> bool:
 
 def is_frame(given: Any) -> bool:
     """Whether it is a frame. A series has an attribute for each label, so ask its type."""
-    return hasattr(given, "to_numpy") and hasattr(type(given), "columns")
+    return hasattr(type(given), "columns") and hasattr(given, "__array__")
+
+
+def values_of(given: Any) -> np.ndarray:
+    """A frame or series as an array. pandas' nullable floats come as floats, with NaN for NA."""
+    array = np.asarray(given)
+    if array.dtype == object and is_frame(given) and hasattr(given, "iloc"):
+        kinds = {dtype.kind for dtype in given.dtypes}
+        if "f" in kinds and kinds <= set("fiu"):
+            return given.to_numpy(float, na_value=np.nan)
+    return array
 
 
 def labels_of(given: Any) -> Sequence | None:
@@ -46,7 +56,7 @@ def aligned(given: Any, wanted: Sequence, name: str, what: str) -> Any:
         if (labels := labels_of(part)) is None:
             return part
         order = order_of(labels, wanted, name, what)
-        return np.asarray(part) if order is None else np.asarray(part)[..., order]
+        return values_of(part) if order is None else values_of(part)[..., order]
 
     return jax.tree.map(in_order, given) if any(map(is_labelled, jax.tree.leaves(given))) else given
 
@@ -64,7 +74,7 @@ def square(given: Any, name: str) -> tuple[Any, list | None]:
         return given, None
 
     def axes(frame: Any) -> tuple[Sequence, Sequence]:
-        columns = _listed(frame.columns)
+        columns = _listed(_columns(frame))
         rows = _listed(frame.index) if hasattr(frame, "index") else columns
         # An axis with pandas' default numbers takes the other's labels, unless those are the same
         # numbers.
@@ -77,7 +87,7 @@ def square(given: Any, name: str) -> tuple[Any, list | None]:
     def in_order(frame: Any) -> Any:
         if not is_frame(frame):
             return aligned(frame, states, name, "its states")
-        array = np.asarray(frame)
+        array = values_of(frame)
         if array.shape[0] != array.shape[1]:
             return array
         for axis, labels in enumerate(axes(frame)):
@@ -136,9 +146,9 @@ def abridged(labels: Sequence) -> str:
 
 
 def _columns(given: Any) -> Any:
-    if not hasattr(given, "to_numpy"):
-        return None
-    index = given.columns if is_frame(given) else getattr(given, "index", None)
+    if is_frame(given):  # The `columns` of PyArrow's tables are their values.
+        return given.column_names if hasattr(type(given), "column_names") else given.columns
+    index = getattr(given, "index", None) if hasattr(given, "to_numpy") else None
     return None if callable(index) else index  # In PyArrow's arrays, `index` is a method.
 
 

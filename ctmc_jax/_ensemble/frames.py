@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
-from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of, order_of
+from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of, order_of, values_of
 from ctmc_jax._base.rows import has_row_labels, in_row_order, row_labels
 from ctmc_jax._ensemble.coverage import Coverage
 
@@ -32,7 +32,7 @@ def without_labels(coverage: Coverage, given: dict[str, Any]) -> dict[str, Any]:
     plain = {key: _matched_columns(coverage, key, part) for key, part in by_row.items()}
     for key, part in parts.items():
         if key[0] in _OUTPUTS and is_labelled(part):
-            moved = np.asarray(by_row[key]).tobytes() != plain[key].tobytes()
+            moved = values_of(by_row[key]).tobytes() != plain[key].tobytes()
             _check_beside(parts, key, rows=by_row[key] is not part, columns=moved)
     joined = {name: part for (name, k), part in plain.items() if k is None}
     for (name, k), part in plain.items():
@@ -140,7 +140,7 @@ def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
     separately.
     """
     wanted = list(itertools.chain.from_iterable(coverage.domains))
-    array, labels = np.asarray(given), labels_of(given) or []
+    array, labels = values_of(given), labels_of(given) or []
     if len(wanted) == coverage.num_classes and not any(isinstance(x, tuple) for x in labels):
         return aligned(given, wanted, name, "the coverage's classes")
     if len(labels) != len(wanted) or list(map(str, labels)) == list(map(str, range(len(labels)))):

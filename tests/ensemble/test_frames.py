@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import ctmc_jax as cj
@@ -242,6 +243,22 @@ def test_a_list_of_series_is_read_as_labelled_rows():
 
 
 def test_an_arrow_array_has_no_labels():
-    arrow = pytest.importorskip("pyarrow")
-    probs = [arrow.array(array[0]) for array in ARRAYS]
+    probs = [pa.array(array[0]) for array in ARRAYS]
     np.testing.assert_allclose(cj.combine(COVERAGE, probs=probs).probs, PAPER, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [pa.table, lambda columns: pd.DataFrame(columns, dtype="Float64")],
+    ids=["arrow", "nullable"],
+)
+def test_other_kinds_of_frame_are_matched_by_their_labels(frame):
+    coverage = cj.Coverage([["cat", "dog", "fox"], ["dog", "fox", "owl"]])
+    pets = frame({"fox": [0.2], "dog": [0.1], "cat": [0.7]})
+    wild = frame({"dog": [0.2], "fox": [0.4], "owl": [0.4]})
+    result = cj.combine(coverage, probs=[pets, wild])
+    np.testing.assert_allclose(result.probs, np.array([[7, 1, 2, 2]]) / 12, rtol=1e-6)
+    with pytest.raises(ValueError, match="lacks"):
+        cj.combine(coverage, probs=[wild, pets])
+    rates = frame({"a": [0.0, 3.0], "b": [1.0, 0.0]})
+    np.testing.assert_allclose(cj.stationary(rates).probs, [0.75, 0.25], rtol=1e-6)
