@@ -112,7 +112,7 @@ class Conventions {
       const Real noise = constant<Real>(kNoise);
       leaks |= -(diagonal + row) > constant<Real>(kLeastLeak) * size + rounding;
       columns_fit &= magnitude(diagonal + column) < noise * (size + column) + floor;
-      rows_off |= magnitude(diagonal + row) > 2 * noise * (size + row) + rounding;
+      rows_off |= magnitude(diagonal + row) > 2 * noise * (size + row) + floor;
     }
     return leaks | (columns_fit & rows_off);
   }

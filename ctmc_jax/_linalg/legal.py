@@ -90,7 +90,7 @@ class Sums(NamedTuple):
         """Whether the columns sum to 0 and the rows do not. One that was rounded `leaks`."""
         diagonal, row, column, size = *self[:3], jnp.abs(self.diagonal)
         columns_fit = jnp.abs(diagonal + column) < _NOISE * (size + column) + _NEGLIGIBLE
-        rows_off = jnp.abs(diagonal + row) > 2 * _NOISE * (size + row) + self._rounding()
+        rows_off = jnp.abs(diagonal + row) > 2 * _NOISE * (size + row) + _NEGLIGIBLE
         return columns_fit.all(0) & rows_off.any(0)
 
     def is_column_stochastic(self) -> Bool[Array, "..."]:

@@ -63,6 +63,11 @@ def test_a_generator_that_leaks_is_invalid_at_any_scale(scale):
     assert statuses(scale * np.array([closed, leaking])).tolist() == [OK, INVALID]
 
 
+def test_a_slow_transposed_generator_is_not_taken_for_a_rounded_one():
+    transposed = np.multiply.outer([1e-3, 1e-5], [[-2, 1], [2, -1]])
+    assert statuses(transposed).tolist() == [INVALID] * 2
+
+
 def test_a_slow_leak_from_a_fast_chain_is_invalid():
     assert statuses([[[-100.5, 100], [100, -100]], [[-1.01, 1], [1, -1]]]).tolist() == [INVALID] * 2
 
@@ -71,7 +76,10 @@ def test_a_slow_leak_from_a_fast_chain_is_invalid():
 def test_generators_pass_as_published_and_their_transposes_do_not(sparse):
     for scale, decimals in (1, 20), (1, 3), (0.01, 3), (0.001, 3), (0.01, 4), (1e-4, 6):
         published = generators(scale).round(decimals)
-        assert (statuses(published, sparse=sparse) != INVALID).all()
+        # Rounded to one digit, a few become the exact transposes of other generators.
+        columns_fit, rows_fit = (np.isclose(published.sum(axis), 0).all(1) for axis in (1, 2))
+        flagged = statuses(published, sparse=sparse) == INVALID
+        assert flagged.tolist() == (columns_fit & ~rows_fit).tolist() and flagged.mean() < 0.002
     for transposed in generators(1).swapaxes(1, 2), generators(1).round(2).swapaxes(1, 2):
         assert (statuses(transposed, sparse=sparse) == INVALID).all()
     steps = np.eye(4) + generators(1e-3)
