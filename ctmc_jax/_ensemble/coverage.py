@@ -181,8 +181,8 @@ class Coverage:
         raises if no label is known, or if one differs from a class only in case or spacing.
 
         The indices are int32. But if the classes are numbers other than their own indices, such as
-        1 to 10, they are int16 (or uint32, with a negative class or over 32,768 classes). Keep that
-        dtype: it is how `score` and the others tell indices from classes, even under `jit`.
+        1 to 10, they are uint32, in which −1 and −2 wrap round. Keep that dtype: it is how `score`
+        and the others tell indices from classes, even under `jit`.
 
         Args:
             labels: A label, or an array or list of them.

@@ -38,10 +38,8 @@ class ClassIndex:
         numerals = {i: int(name) for i, name in enumerate(names) if re.fullmatch(r"-?\d+", name)}
         self.is_ambiguous = any(i != number for i, number in numerals.items())
         self.is_range = len(numerals) == len(classes) and not self.is_ambiguous
-        # Labels of ±1 are often stored as int16, and can never be unsigned.
-        signed = len(classes) <= 2**15 and min(numerals.values(), default=0) >= 0
-        marked = np.int16 if signed else np.uint32
-        self.dtype = np.dtype(marked if self.is_ambiguous else np.int32)
+        # Labels are commonly stored in every signed type, and in uint8 and uint16.
+        self.dtype = np.dtype(np.uint32 if self.is_ambiguous else np.int32)
 
     def encode(self, labels: Any) -> Int[np.ndarray, "..."]:
         """The index of each label, or `LEFT_OUT` or `UNKNOWN`."""

@@ -140,6 +140,28 @@ def test_numbers_that_cannot_be_indices_are_classes(classes):
         cj.score(result, [1, 2, 2, 1])
 
 
+@pytest.mark.parametrize("dtype", ["int8", "int16", "uint8", "uint16", "Int16", "int32"])
+def test_no_usual_dtype_makes_classes_indices(dtype):
+    _, result = merged([1, 2, 3])
+    labels = pd.Series([1, 2, 2, 1], dtype=dtype)
+    with pytest.raises(ValueError, match="the two differ"):
+        cj.score(result, labels)
+    with pytest.raises(ValueError, match="the two differ"):
+        jax.jit(cj.score)(result, np.array(labels, dtype.lower()))
+
+
+def test_encoded_labels_serve_as_indices_elsewhere():
+    coverage, result = merged([1, 2, 3])
+    encoded, picked = coverage.encode([1, 2, 2, 1]), [0.8, 0.8, 0.1, 0.8]
+    assert (result.prediction == encoded).tolist() == [True, True, False, True]
+    for probs in (
+        jnp.asarray(PROBS)[np.arange(4), encoded],
+        (jax.nn.one_hot(encoded, 3) * PROBS).sum(1),
+        np.exp(-optax.softmax_cross_entropy_with_integer_labels(result.log_probs, encoded)),
+    ):
+        np.testing.assert_allclose(probs, picked, rtol=1e-6)
+
+
 def test_what_encode_returns_keeps_working(tmp_path):
     coverage, result = merged([2, 0, 1])
     encoded = coverage.encode([2, 0, 1, 0, 2])[:4]
@@ -147,7 +169,7 @@ def test_what_encode_returns_keeps_working(tmp_path):
     for labels in np.load(tmp_path / "y.npy"), jnp.asarray(encoded), pd.Series(encoded):
         assert cj.score(result, labels).top1_error == 0.25
     assert jax.jit(cj.score)(result, encoded).top1_error == 0.25
-    assert cj.score(result, np.where([1, 1, 1, 0], encoded, -1)).top1_error == 0
+    assert cj.score(result, jnp.where(np.arange(4) < 3, encoded, -1)).top1_error == 0
 
 
 def test_encoded_labels_train():
