@@ -3,7 +3,34 @@
 from collections.abc import Collection
 from typing import Any
 
+import numpy as np
+
 from ctmc_jax._base.labels import abridged, is_default
+
+
+class RowArray(np.ndarray):
+    """An array made from a series, whose row labels it keeps. Slices and copies do not."""
+
+    rows: Any = None  # a series with those labels
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array.view(np.ndarray)[()]
+
+
+def keeping_rows(array: np.ndarray, source: Any) -> np.ndarray:
+    """The array, from which `as_series` recovers the row labels that `source` has."""
+    if array.ndim != 1 or not has_row_labels(source):
+        return array
+    kept = array.view(RowArray)
+    kept.rows = source.index.to_series()
+    return kept
+
+
+def as_series(given: Any) -> Any:
+    """A series in place of an array that keeps row labels, and anything else as it is."""
+    if not isinstance(given, RowArray) or given.rows is None:
+        return given
+    return type(given.rows)(np.asarray(given), given.rows.index)
 
 
 def row_labels(given: Any) -> Any:

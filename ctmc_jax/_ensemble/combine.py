@@ -54,6 +54,8 @@ class Combination(HasStatus):
     classes: tuple[int | str, ...] | None = dataclasses.field(
         default=None, repr=False, metadata={"static": True}
     )
+    # Whether the rows had labels. As static data, the labels would recompile for every batch.
+    _had_rows: bool = dataclasses.field(default=False, repr=False, metadata={"static": True})
 
     _invalid: ClassVar[str] = (
         "NaN, +inf, a classifier whose logits are all -inf, a negative weight or probability, "

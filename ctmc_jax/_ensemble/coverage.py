@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from ctmc_jax._base.labels import abridged, is_frame, labels_of
+from ctmc_jax._base.rows import keeping_rows
 from ctmc_jax._ensemble.indices import LEFT_OUT, UNKNOWN, Label, class_index
 from ctmc_jax._ensemble.names import as_indices
 
@@ -185,7 +186,8 @@ class Coverage:
         and the others tell indices from classes, even under `jit`.
 
         Args:
-            labels: A label, or an array or list of them.
+            labels: A label, or an array or list of them. The indices of a series are still matched
+                to frames by its row labels, until they are sliced or enter `jit`.
             classifier: If given, the indices are that classifier's columns instead, with −1 for a
                 class that it does not know.
 
@@ -200,11 +202,11 @@ class Coverage:
         index = class_index(self.classes)
         indices = index.encode(labels)
         if classifier is None:
-            return indices.astype(index.dtype)
+            return keeping_rows(indices.astype(index.dtype), labels)
         own = self._indices[self._classifier(classifier)]
         columns = np.full(self.num_classes + 2, LEFT_OUT, np.int32)  # with places for −1 and −2
         columns[own] = np.arange(len(own))
-        return np.asarray(columns[indices])
+        return keeping_rows(np.asarray(columns[indices]), labels)
 
     def decode(self, indices: Any, classifier: int | None = None) -> Any:
         """Converts indices back to class labels, in nested lists of the same shape.

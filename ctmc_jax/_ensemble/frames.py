@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of, order_of, values_of
-from ctmc_jax._base.rows import has_row_labels, in_row_order, row_labels
+from ctmc_jax._base.rows import RowArray, as_series, has_row_labels, in_row_order, row_labels
 from ctmc_jax._ensemble.coverage import Coverage
 
 _Result = TypeVar("_Result")
@@ -25,7 +25,8 @@ def without_labels(coverage: Coverage, given: dict[str, Any]) -> dict[str, Any]:
     The rows follow the first labelled output. `given` may also hold `labels`, which stay a series,
     and a `where` for each classifier.
     """
-    if not any(map(is_labelled, jax.tree.leaves(list(given.values())))):
+    leaves = jax.tree.leaves(list(given.values()))
+    if not any(is_labelled(leaf) or isinstance(leaf, RowArray) for leaf in leaves):
         return given
     parts = _split(given, coverage.num_classifiers)
     by_row = _matched_rows(parts)
@@ -47,13 +48,21 @@ def with_rows(result: _Result, **outputs: Any) -> _Result:
     indexed = [part for part in parts if row_labels(part) is not None]
     if indexed:
         first = next(filter(has_row_labels, indexed), indexed[0])
-        vars(result)["_rows"] = first.index.to_series()
+        vars(result).update(_rows=first.index.to_series(), _had_rows=has_row_labels(first))
     return result
 
 
 def beside_result(result: Any, **given: Any) -> list[Any]:
     """Arguments with an entry for each row of a result or a frame, in the order of those rows."""
     rows = result if is_frame(result) else getattr(result, "_rows", None)
+    given = {name: as_series(part) for name, part in given.items()}
+    lost = rows is None and getattr(result, "_had_rows", False)
+    if lost and (indexed := [name for name in given if row_labels(given[name]) is not None]):
+        raise ValueError(
+            f"{indexed[0]} has row labels, but the result has lost its own to jit, device_get or "
+            f"the like. Pass the result as it was returned, or put {indexed[0]} in the order of "
+            "the first frame's rows and call np.asarray on it."
+        )
     return list(in_row_order({"the result": rows} | given, ["the result"]).values())[1:]
 
 
@@ -76,9 +85,9 @@ def _split(given: dict[str, Any], count: int | None = None) -> dict[_Key, Any]:
     for name, value in sorted(given.items(), key=lambda item: item[0] not in _OUTPUTS):
         if name in _OUTPUTS + _BESIDE_OUTPUTS and isinstance(value, list | tuple):
             if count in (None, len(value)):  # Or else its length is refused later.
-                parts |= {(name, k): part for k, part in enumerate(value)}
+                parts |= {(name, k): as_series(part) for k, part in enumerate(value)}
         elif value is not None:
-            parts[name, None] = value
+            parts[name, None] = as_series(value)
     return parts
 
 

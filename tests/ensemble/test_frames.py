@@ -148,6 +148,32 @@ def test_every_function_matches_labels_to_rows():
     assert cj.score(cj.combine(COVERAGE, probs=probs), ["cat"] * 2, where=where).top1_error == 0
 
 
+def test_encoded_labels_keep_their_rows():
+    labels, probs = pd.Series({"v": "owl", "u": "cat"}), [UV, VU]
+    result, encoded = cj.combine(COVERAGE, probs=probs), COVERAGE.encode(labels)
+    assert cj.score(result, encoded).top1_error == 0
+    assert nn.cross_entropy(result, encoded) == pytest.approx(-np.log(7 / 12), rel=1e-5)
+    assert cj.reliability(COVERAGE, encoded, probs=probs).tolist() == [1, 1]
+    picks = [pd.Series({"u": "cat", "v": "dog"}), pd.Series({"v": "dog", "u": "owl"})]
+    choices = [COVERAGE.encode(own, k) for k, own in enumerate(picks)]
+    assert cj.combine(COVERAGE, choices=choices, rule="vote").probs[1, 1] == 1
+    # It is still an array, in the order of the series.
+    assert jax.jit(lambda y: y)(encoded).tolist() == [3, 0]
+    assert isinstance((encoded == 3).mean(), float)
+    assert cj.score(result, encoded[::-1]).top1_error == 0
+
+
+@pytest.mark.parametrize("rebuilt", [jax.device_get, jax.jit(lambda x: x)])
+def test_a_result_that_lost_its_row_labels_refuses_labelled_rows(rebuilt):
+    labels = pd.Series({"v": "owl", "u": "cat"})
+    result = rebuilt(cj.combine(COVERAGE, probs=[UV, VU]))
+    for measure in cj.score, nn.cross_entropy:
+        for given in labels, COVERAGE.encode(labels):
+            with pytest.raises(ValueError, match="the result has lost its own"):
+                measure(result, given)
+    assert cj.score(result, np.asarray(labels[UV.index])).top1_error == 0
+
+
 def test_default_row_numbers_are_no_labels():
     labels = pd.Series(["cat", "owl"], [17, 0])  # as train_test_split leaves them
     result = cj.combine(COVERAGE, probs=[x.reset_index(drop=True) for x in (UV, VU[::-1])])
