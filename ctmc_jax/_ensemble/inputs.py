@@ -23,7 +23,7 @@ from ctmc_jax._ensemble.evidence import Evidence
 from ctmc_jax._ensemble.frames import unmasked, without_labels
 from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.layouts import layout_of, split_columns
-from ctmc_jax._ensemble.offsets import has_offset, shifted, shifted_parts
+from ctmc_jax._ensemble.offsets import has_offset, remainder, shifted, shifted_parts
 from ctmc_jax._ensemble.softmax import ClassifierOutputs, read_outputs
 from ctmc_jax._linalg import Scaled, accurate, ranks, shards
 
@@ -114,10 +114,12 @@ def read_inputs(
     covered: Any = None,
     bias: Any = None,
     absolute_weights: bool = False,
+    remainders: bool = True,
 ) -> Inputs:
     """Checks the arguments of `combine`. It compiles nothing, so it is cheap outside `jit`.
 
-    Only the ratios of `log_weights` are kept, unless `absolute_weights` is set.
+    Only the ratios of `log_weights` are kept, unless `absolute_weights` is set. With
+    `remainders`, what float32 drops from the logits is added to the bias, and the other way round.
     """
     given = {"logits": logits, "probs": probs, "choices": choices, "covered": covered, "bias": bias}
     given |= {"weights": weights, "log_weights": log_weights}
@@ -159,6 +161,8 @@ def read_inputs(
     bias = read_columns(coverage, "bias", given["bias"])
     if dtype == np.float32:
         arrays, bias = _without_offsets(coverage, kind, arrays, bias, covered, temperature)
+        if remainders and kind == "logits":
+            arrays, bias = _with_remainders(coverage, arrays, bias, temperature)
         if not absolute_weights and has_offset(log_weights):
             log_weights = _relative(coverage, log_weights, covered)
 
@@ -224,6 +228,35 @@ def _without_offsets(
             added = with_mask(kind, outputs, lambda values: logits(values) * scale)
             bias = shifted_parts(bias, widths, added)
     return outputs, bias
+
+
+def _with_remainders(
+    coverage: Coverage, logits: list, bias: list, temperature: Any
+) -> tuple[list, list]:
+    """The logits and the bias, each plus the other's `remainder`. The solve adds them exactly."""
+    dropped = [list(map(remainder, parts)) for parts in (logits, bias)]
+    if all(x is None for own in dropped for x in own) or not is_concrete(temperature):
+        return logits, bias
+    heat: Any = 1.0
+    if temperature is not None:
+        heat = np.asarray(temperature, float).repeat(layout_of(coverage, False).widths, -1)
+        heat = np.where((heat > 0) & (heat < np.inf), heat, 1)
+
+    def plus(name: str, parts: list, others: list, lost: list, scale: Any) -> list:
+        if all(x is None for x in lost):
+            return parts
+        filled = [np.zeros(y.shape) if x is None else x for x, y in zip(lost, others, strict=True)]
+        added = joined_columns(name, filled) * scale
+        if not parts:
+            return [added]
+        own = joined_columns(name, parts)
+        batch = np.broadcast_shapes(own.shape[:-1], added.shape[:-1])
+        return [_with_batch(own, batch) + _with_batch(added, batch)]
+
+    return (
+        plus("logits", logits, bias, dropped[1], heat),
+        plus("bias", bias, logits, dropped[0], 1 / heat),
+    )
 
 
 def _relative(coverage: Coverage, log_weights: np.ndarray, covered: list) -> np.ndarray:

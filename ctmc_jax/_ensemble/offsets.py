@@ -15,6 +15,8 @@ from ctmc_jax._linalg import masks
 _SMALL = 32
 # Float32 holds every multiple of this down to a mask of −1e9.
 _GRID = 2 * _SMALL
+# Rounding moves a logarithm below this size by less than 2e-5.
+_LARGE = 512
 
 
 def has_offset(values: Any) -> bool:
@@ -74,3 +76,17 @@ def shifted_parts(parts: list[Any], widths: np.ndarray, added: Any, scale: Any =
         shifted(part, None, own(added, end, width), own(scale, end, width))
         for part, end, width in zip(parts, np.cumsum(widths), widths, strict=True)
     ]
+
+
+def remainder(values: Any) -> np.ndarray | None:
+    """What float32 drops from the large entries, such as the 3 of −1e9 + 3, if it drops anything.
+
+    No shift helps an entry that is far below the others, yet it counts if it is the only link.
+    """
+    if not has_offset(values):
+        return None
+    size = np.abs(values)
+    large = (size > _LARGE) & (size < 2**48)  # Past that, a remainder is itself a mask.
+    dropped = np.zeros(values.shape)
+    dropped[large] = values[large] - values[large].astype(np.float32).astype(values.dtype)
+    return dropped if dropped.any() else None

@@ -64,6 +64,21 @@ def test_the_shift_does_not_move_a_mask_on_the_only_link(top):
     assert result.status == cj.Status.NOT_UNIQUE or ratio == pytest.approx(np.exp(2), rel=1e-5)
 
 
+@pytest.mark.parametrize("mask", [-1e5, -1e9])
+def test_a_mask_that_is_added_to_the_only_link_keeps_its_logit(mask):
+    coverage = cj.Coverage([[0, 1, 2], [2, 3, 4]])
+    logits = np.array([2, 0, mask + 3.3, mask, 1, -1])
+    odds = np.exp([2 - 3.3, -3.3, -np.inf, 1, -1])  # each class against the link
+    for given in (
+        {"logits": logits},
+        {"logits": np.split(logits, 2), "bias": np.zeros(6, "f4")},
+        {"logits": 2 * logits, "temperature": 2.0},
+        {"logits": np.zeros(6), "bias": logits},
+    ):
+        result = cj.combine(coverage, **given).check()
+        np.testing.assert_allclose(result.probs, odds / odds.sum(), atol=1e-6)
+
+
 def test_log_weights_keep_their_ratios_and_the_generator_their_size():
     same, log_weights = cj.Coverage([[0, 1]] * 2), np.log([3, 1])
     probs = [[1, 0], [0, 1]]

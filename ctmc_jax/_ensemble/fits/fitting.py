@@ -121,7 +121,7 @@ def fit(
     if flag and bias:
         start = np.zeros(sum(map(len, coverage.domains)))
     start = _read_start(coverage, start)
-    inputs = read_inputs(coverage, **given, bias=start)
+    inputs = read_inputs(coverage, **given, bias=start, remainders=False)  # A bias is learnt.
     labels = np.asarray(read_labels(labels, inputs.batch, coverage.num_classes, coverage.classes))
     if stack:
         check_stack_size(coverage)
