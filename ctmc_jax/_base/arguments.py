@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool
 def as_array(given: Any, name: str) -> Array | np.ndarray:
     """Converts an argument to a JAX or NumPy array of real numbers. NumPy's float64 is kept."""
     leaves = jax.tree.leaves(given)
+    refuse_coordinates(leaves, name)
     if any(map(np.ma.is_masked, leaves)):
         raise TypeError(
             f"{name} is a masked array, and its mask would be lost. Say what the masked entries "
@@ -27,6 +28,15 @@ def as_array(given: Any, name: str) -> Array | np.ndarray:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool)):
         raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
     return array
+
+
+def refuse_coordinates(parts: list[Any], name: str) -> None:
+    """Raises for an xarray `DataArray` with labels, which NumPy would read by position."""
+    if any(hasattr(type(part), "indexes") and len(part.indexes) for part in parts):
+        raise TypeError(
+            f"{name} is a DataArray, and its coordinates would be lost. Pass .to_pandas() to match "
+            "it by its labels, or .to_numpy() to read it by position."
+        )
 
 
 def is_concrete(given: Any) -> bool:

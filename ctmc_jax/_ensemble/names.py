@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from ctmc_jax._base.arguments import refuse_coordinates
+
 _FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,17})\.[0-9]+([eE][-+]?[0-9]{1,2})?")
 
 
@@ -18,6 +20,7 @@ def without_point(name: str) -> str:
 
 def as_indices(given: Any, name: str) -> np.ndarray:
     """Converts to a NumPy array, and casts floats to integers if they are all whole numbers."""
+    refuse_coordinates([given], name)
     if np.ma.is_masked(given):
         raise TypeError(
             f"{name} is a masked array, and its mask would be lost. Leave those entries out, or "

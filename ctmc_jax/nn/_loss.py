@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from ctmc_jax import Combination, Status
-from ctmc_jax._base.arguments import as_array, is_concrete, read_where
+from ctmc_jax._base.arguments import as_array, is_concrete, read_where, refuse_coordinates
 from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of
 from ctmc_jax._ensemble.frames import beside_result
 from ctmc_jax._ensemble.indices import IGNORED, LEFT_OUT, UNKNOWN, Label, class_index, read_labels
@@ -86,6 +86,7 @@ def _read_targets(
     """The targets as distributions, and each row's index, which is 0 if it was a distribution."""
     if np.ma.isMaskedArray(given):
         raise TypeError("targets is a masked array. Pass its data, and its rows' mask in `where`.")
+    refuse_coordinates([given], "targets")
     on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given))
     targets = jnp.asarray(given) if on_device else np.asarray(given)
     batch, size = scores.shape[:-1], scores.shape[-1]

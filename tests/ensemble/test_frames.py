@@ -288,3 +288,31 @@ def test_other_kinds_of_frame_are_matched_by_their_labels(frame):
         cj.combine(coverage, probs=[wild, pets])
     rates = frame({"a": [0.0, 3.0], "b": [1.0, 0.0]})
     np.testing.assert_allclose(cj.stationary(rates).probs, [0.75, 0.25], rtol=1e-6)
+
+
+class DataArray:
+    """As much of xarray's as tells it from an array."""
+
+    def __init__(self, values, **coordinates):
+        self._values, self._coordinates = np.asarray(values), coordinates
+
+    @property
+    def indexes(self):
+        return self._coordinates
+
+    def __array__(self, dtype=None, copy=None):
+        return self._values
+
+
+def test_coordinates_are_never_read_by_position():
+    result, labels = cj.combine(COVERAGE, probs=ARRAYS), DataArray([0, 1], row=["v", "u"])
+    for call in (
+        lambda: cj.combine(COVERAGE, probs=[DataArray(PETS, label=PETS.columns), WILD]),
+        lambda: cj.score(result, labels),
+        lambda: nn.cross_entropy(result, labels),
+        lambda: cj.stationary(DataArray(1 - np.eye(2), to=["b", "a"])),
+    ):
+        with pytest.raises(TypeError, match=r"coordinates would be lost.*to_pandas"):
+            call()
+    bare = cj.combine(COVERAGE, probs=list(map(DataArray, ARRAYS)))
+    np.testing.assert_allclose(bare.probs[0], PAPER, rtol=1e-6)
