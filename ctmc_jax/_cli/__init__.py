@@ -15,7 +15,7 @@ from collections.abc import Sequence
 
 import typer
 
-from ctmc_jax._cli import commands, demo
+from ctmc_jax._cli import check, commands, demo
 from ctmc_jax._cli.messages import InputError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command()(demo.demo)
+app.command()(check.check)
 app.command()(commands.combine)
 app.command()(commands.fit)
 app.command()(commands.compare)

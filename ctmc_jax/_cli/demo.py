@@ -10,7 +10,7 @@ import rich.console
 import typer
 
 from ctmc_jax import Comparison, compare, comparison_table
-from ctmc_jax._linalg import library
+from ctmc_jax._linalg import executor
 from ctmc_jax._report.figure import new_figure, save_figure
 from ctmc_jax._report.plots import plot_comparisons
 
@@ -44,7 +44,7 @@ def demo(
 
     domains = ", ".join("".join(map(str, domain)) for domain in coverage.domains)
     _say("Data: the UCI handwritten digits, by E. Alpaydin and C. Kaynak (CC BY 4.0).")
-    _say(f"Back end: {_backend()}.")
+    _say(f"Back end: {executor.describe()}.")
     _say(
         f"1. Training a small network for each of these sets of digits: {domains}. Of the "
         f"{len(split.training.labels)} training images, each sees only those of its own digits."
@@ -78,13 +78,6 @@ def demo(
         title = f"{len(labels)} held-out digits, with {before.level:.0%} bootstrap intervals"
         save_figure(plot_comparisons(stages, title), figure)
         _say(f"Saved {figure}.")
-
-
-def _backend() -> str:
-    platform = jax.default_backend()
-    if platform == "cpu" and (vectors := library.instruction_set()):
-        return f"the native kernel, with {vectors} vectors"
-    return f"XLA, on the {platform.upper()}"
 
 
 def _check_figure(path: Path) -> None:

@@ -146,6 +146,9 @@ def _odds(owner: Groups, evidence: Evidence, temperature: Array | None) -> tuple
     bias = None if evidence.bias is None else covered(evidence.bias, 0)
     if evidence.logits is None:
         probs = covered(jnp.concatenate(evidence.probs or []), 0)
+        # A GPU keeps subnormal numbers, whose reciprocals overflow. A CPU reads them as 0.
+        subnormal = jnp.abs(probs) < jnp.finfo(probs.dtype).tiny
+        probs -= lax.stop_gradient(jnp.where(subnormal, probs, 0))
         totals = owner.sum(lax.stop_gradient(jnp.where(probs >= 0, probs, jnp.inf)))
         usable = jnp.abs(totals - 1) <= SUM_TOLERANCE
         kept = owner.spread(usable)

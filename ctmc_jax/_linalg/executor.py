@@ -7,6 +7,8 @@ import jax
 from ctmc_jax._linalg.native import library
 
 BACKENDS = ("auto", "native", "xla")
+# The platforms that have float64. Any other, such as a TPU, solves in float32 alone.
+FLOAT64_PLATFORMS = ("cpu", "cuda", "rocm")
 
 # Limits, past which a chain is refused.
 MAX_DENSE_STATES = 4096
@@ -77,11 +79,21 @@ def choose(backend: str, platform: str, exporting: bool, has_kernel_form: bool) 
     return Executor(on_cpu and not exporting and library.is_built_or_warn(), on_cpu)
 
 
-def expects_kernel(backend: str = "auto") -> bool:
-    """A guess at that choice while tracing, so that a chain past a limit is refused early."""
-    device = jax.config.jax_default_device or jax.default_backend()
-    on_cpu = getattr(device, "platform", device) == "cpu"
-    return backend == "native" or (backend == "auto" and on_cpu and bool(library.available()))
+def may_use_kernel(backend: str = "auto") -> bool:
+    """Whether `choose` could take the kernel.
+
+    Tracing cannot tell which device will run a program, so it refuses only a chain that no device
+    could solve. What is past XLA's limits alone is refused when it is lowered for XLA.
+    """
+    return backend != "xla" and not library.problem
+
+
+def describe() -> str:
+    """The executor that the default device has, in words."""
+    platform = jax.default_backend()
+    if platform == "cpu" and (vectors := library.instruction_set()):
+        return f"the native kernel, with {vectors} vectors"
+    return f"XLA, on the {platform.upper()}"
 
 
 def read_backend(backend: str) -> str:

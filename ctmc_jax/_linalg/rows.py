@@ -24,7 +24,7 @@ from jaxtyping import Array, PyTree
 
 from ctmc_jax._linalg import shards
 from ctmc_jax._linalg.derivative import drop_unused
-from ctmc_jax._linalg.executor import Executor, choose
+from ctmc_jax._linalg.executor import FLOAT64_PLATFORMS, Executor, choose
 from ctmc_jax._linalg.xla.blocks import Cost, RowFunction, map_blocks
 
 
@@ -61,7 +61,7 @@ def map_rows(
         function: Takes an `Executor`, and the inputs with one batch axis, first, whose length may
             be symbolic. It gives the outputs likewise, and which rows are sound, or `True`. No row
             may depend on another, and it may not close over traced values. It is traced with
-            float64 enabled, except on a TPU.
+            float64 enabled, if the platform has it.
         inputs: Arrays that all begin with the same batch axes, as the outputs will.
         batch_axes: How many axes are the batch.
         outputs: The shapes and types of one row's outputs.
@@ -117,10 +117,11 @@ def _lower(context: Any, *values: Any, program: _Program, batch_axes: int, platf
             outputs = map_blocks(run, executor, rows, program.cost())
         return [x.reshape(*batch, *x.shape[1:]) for x in outputs]
 
-    if platform == "tpu" and any(aval.dtype == jnp.float64 for aval in context.avals_in):
-        raise ValueError("The input is float64, which a TPU does not have. Cast it to float32.")
+    has_float64 = platform in FLOAT64_PLATFORMS
+    if not has_float64 and any(aval.dtype == jnp.float64 for aval in context.avals_in):
+        raise ValueError("The input is float64, which this device lacks. Cast it to float32.")
     outer = jax.config.jax_enable_x64
-    with jax.enable_x64(platform != "tpu"):
+    with jax.enable_x64(has_float64):
         if context.dim_var_values and jax.config.jax_enable_x64 != outer:
             context = _with_dimensions_retyped(context)
         return shards.lower(within_shard, context, values, batch_axes)
@@ -265,8 +266,8 @@ _map_rows.multiple_results = True
 _map_rows.def_impl(_evaluate)
 _map_rows.def_abstract_eval(_abstract)
 mlir.register_lowering(_map_rows, functools.partial(_lower, platform="other"))
-mlir.register_lowering(_map_rows, functools.partial(_lower, platform="cpu"), platform="cpu")
-mlir.register_lowering(_map_rows, functools.partial(_lower, platform="tpu"), platform="tpu")
+for _platform in FLOAT64_PLATFORMS:
+    mlir.register_lowering(_map_rows, functools.partial(_lower, platform=_platform), _platform)
 batching.primitive_batchers[_map_rows] = _batch
 ad.primitive_jvps[_map_rows] = _jvp
 ad.primitive_transposes[_map_rows] = _transpose

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ctmc_jax._linalg.executor import MAX_DENSE_STATES, MAX_FRONT_BYTES, Executor, expects_kernel
+from ctmc_jax._linalg.executor import MAX_DENSE_STATES, MAX_FRONT_BYTES, Executor, may_use_kernel
 from ctmc_jax._linalg.graph import Graph
 from ctmc_jax._linalg.native import chains as native
-from ctmc_jax._linalg.native import fronts
+from ctmc_jax._linalg.native import fronts, library
 from ctmc_jax._linalg.rows import map_rows
 from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.xla import factors, hitting, steps
@@ -79,7 +79,7 @@ def check_elimination(graph: Graph, backend: str) -> None:
     """Raises `ValueError` if the chain is too large to eliminate, as far as tracing can tell."""
     if not graph.pattern:
         check_dense(graph)
-    elif not expects_kernel(backend):
+    elif not may_use_kernel(backend):
         with suggesting_kernel():
             steps.check_size(graph.pattern)
     elif native.has_fronts(graph) and not fronts.fits(graph.pattern):
@@ -101,13 +101,14 @@ def check_dense(graph: Graph) -> None:
 
 @contextlib.contextmanager
 def suggesting_kernel() -> Iterator[None]:
-    """When XLA refuses a sparse chain, adds that the kernel could solve it."""
+    """When XLA refuses a sparse chain, adds that the kernel could solve it, and how."""
     try:
         yield
     except ValueError as error:
+        how = library.problem or "Call it under jax.default_device('cpu'), with its arrays there."
         raise ValueError(
             f"{error} Only the native kernel takes larger sparse chains. It runs on a CPU, and "
-            "cannot be exported."
+            f"cannot be exported. {how}"
         ) from None
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ctmc_jax._base.status import Status
-from ctmc_jax._linalg.executor import Executor, expects_kernel
+from ctmc_jax._linalg.executor import Executor, may_use_kernel
 from ctmc_jax._linalg.graph import Graph
 from ctmc_jax._linalg.legal import is_legal
 from ctmc_jax._linalg.native import chains as native
@@ -21,8 +21,8 @@ from ctmc_jax._linalg.xla.blocks import Cost
 
 
 def stays_sparse(graph: Graph) -> bool:
-    """Whether the kernel will solve the chain without making it dense."""
-    return native.has_fronts(graph) and expects_kernel()
+    """Whether the kernel, if it runs, will solve the chain without making it dense."""
+    return native.has_fronts(graph) and may_use_kernel()
 
 
 def check_transient(graph: Graph) -> None:

@@ -153,11 +153,11 @@ def test_agrees_with_quantecon():
     np.testing.assert_allclose(solution.probs[:20], expected, rtol=1e-6)
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_only_a_tpu_goes_without_float64(platform):
+@pytest.mark.parametrize("platform", ["cuda", "rocm", "tpu", "neuron"])
+def test_float64_is_used_only_where_the_platform_has_it(platform):
     solve = jax.jit(lambda rates: cj.stationary(rates, solver="power"))
     program = solve.trace(np.ones((2, 2), np.float32)).lower(lowering_platforms=(platform,))
-    assert ("f64" in program.as_text()) == (platform != "tpu")
+    assert ("f64" in program.as_text()) == (platform in ("cuda", "rocm"))
 
 
 @pytest.mark.parametrize(

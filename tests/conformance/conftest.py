@@ -14,9 +14,10 @@ from ctmc_jax._linalg import executor as choice
 from ctmc_jax._linalg import library, rows
 
 ON_XLA = "xla", "xla-unrolled"
+ON_KERNEL = [pytest.param(each, marks=pytest.mark.kernel) for each in library.available()[::-1]]
 
 
-@pytest.fixture(scope="module", autouse=True, params=[*library.available()[::-1], *ON_XLA])
+@pytest.fixture(scope="module", autouse=True, params=[*ON_KERNEL, *ON_XLA])
 def executor(request):
     backend = "xla" if request.param in ON_XLA else "native"
     with pytest.MonkeyPatch.context() as patch:

@@ -21,8 +21,6 @@ WEIGHTS = np.float32([1, 3])
 EXPECTED = reference.log_ctmc(COVERAGE, LOGITS, WEIGHTS)
 COLLECTIVE = re.compile("all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter")
 
-needs_devices = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
-
 
 def solve(logits, weights=WEIGHTS):
     return cj.combine(COVERAGE, logits=logits, weights=weights).log_probs
@@ -85,7 +83,7 @@ def test_several_threads_can_solve_at_once():
     assert_log_close(got, np.tile(EXPECTED, (8, 1, 1)), slack=2)
 
 
-@needs_devices
+@pytest.mark.four_devices
 @pytest.mark.parametrize(
     ("kind", "spec", "function"),
     [
@@ -103,7 +101,7 @@ def test_a_sharded_batch_stays_sharded_without_collectives(kind, spec, function)
     assert_log_close(got, EXPECTED, slack=2)
 
 
-@needs_devices
+@pytest.mark.four_devices
 def test_a_batch_sharded_by_jit_alone_needs_no_collective():
     sharding = NamedSharding(mesh_of(AxisType.Auto), P(("data", "model")))
     compiled = jax.jit(solve, in_shardings=sharding, out_shardings=sharding).lower(LOGITS).compile()
@@ -111,7 +109,7 @@ def test_a_batch_sharded_by_jit_alone_needs_no_collective():
     assert_log_close(compiled(LOGITS), EXPECTED, slack=2)
 
 
-@needs_devices
+@pytest.mark.four_devices
 @pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
 @pytest.mark.long_program
 def test_shared_weights_get_their_gradient_from_every_shard(manual):

@@ -111,7 +111,7 @@ def test_a_tpu_is_asked_for_its_most_accurate_exponentials(rule):
 
 
 def test_a_tpu_refuses_float64():
-    with jax.enable_x64(), pytest.raises(ValueError, match="TPU does not have"):
+    with jax.enable_x64(), pytest.raises(ValueError, match="float64, which this device lacks"):
         lowered(cj.stationary, "tpu", 2, 2, dtype=np.float64)
 
 

@@ -74,6 +74,7 @@ def test_rows_that_are_masked_or_unlabelled_are_left_out():
     assert_scores(cj.score(result_of(log_probs), np.full(ROWS, -1)), [np.nan] * 5)
 
 
+@pytest.mark.four_devices
 def test_a_sharded_batch_of_several_axes_is_scored_as_one_set_of_rows():
     log_probs, labels = sample()
     mesh = jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,))

@@ -6,7 +6,10 @@ import pytest
 from ctmc_jax._linalg.native import library
 
 
-@pytest.fixture(scope="module", params=library.available()[::-1])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=pytest.mark.kernel) for each in library.available()[::-1]],
+)
 def vectors(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CTMC_JAX_VECTORS", request.param)

@@ -8,9 +8,6 @@ import ctmc_jax as cj
 from ctmc_jax._linalg.native import library
 
 RATES = np.float32([[0, 1], [3, 0]])
-needs_kernel = pytest.mark.skipif(
-    not library.available() or jax.default_backend() != "cpu", reason="needs the CPU kernel"
-)
 
 
 def solver(backend="auto"):
@@ -21,7 +18,7 @@ def calls_kernel(function):
     return "@ctmc_jax_" in function.lower(RATES).as_text()
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_the_kernel_is_the_default_and_gives_both_derivatives():
     assert calls_kernel(solver()) and not calls_kernel(solver("xla"))
     for jacobian in (jax.jacfwd, jax.jacrev):
@@ -29,7 +26,7 @@ def test_the_kernel_is_the_default_and_gives_both_derivatives():
         assert "@ctmc_jax_" in text and "stablehlo.divide" not in text
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_a_transpose_beside_a_constant_tangent_stays_on_the_kernel():
     def pushed(tangent):
         def solve(rates, start):
@@ -48,7 +45,7 @@ def test_an_exported_program_takes_xla_unasked():
     np.testing.assert_allclose(exported.call(RATES), [0.75, 0.25], rtol=1e-6)
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_a_program_that_has_run_on_the_kernel_can_still_be_exported():
     solve = solver()
     np.testing.assert_allclose(solve(RATES), [0.75, 0.25], rtol=1e-6)
@@ -56,7 +53,7 @@ def test_a_program_that_has_run_on_the_kernel_can_still_be_exported():
     assert calls_kernel(solve)
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_the_native_backend_never_falls_back():
     with pytest.raises(ValueError, match="cannot be exported"):
         jax.export.export(solver("native"))(RATES)
@@ -69,7 +66,7 @@ def test_an_unknown_backend_is_refused():
         cj.stationary(RATES, backend="cuda")
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_an_instruction_set_that_is_not_there_is_refused(monkeypatch):
     monkeypatch.setenv("CTMC_JAX_VECTORS", "avx1024")
     with pytest.raises(ValueError, match=f"runs only {library.available()[0]}"):

@@ -10,7 +10,6 @@ import pytest
 import reference
 
 import ctmc_jax as cj
-from ctmc_jax._linalg.native import library
 
 
 def mixed(rng, *shape):
@@ -55,7 +54,7 @@ def test_neighbours_change_neither_a_row_nor_its_gradient(solve, shape, vectors)
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs Linux")
-@pytest.mark.skipif(not library.available(), reason="needs the kernel")
+@pytest.mark.kernel
 def test_one_core_gives_the_answers_of_many(tmp_path):
     logits = mixed(np.random.default_rng(0), 3000, 600)
     np.save(tmp_path / "logits.npy", logits)

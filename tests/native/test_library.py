@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import shutil
 import subprocess
 import warnings
@@ -15,7 +16,6 @@ import ctmc_jax as cj
 from ctmc_jax._linalg import library
 
 RATES = np.float32([[0, 1], [3, 0]])
-needs_kernel = pytest.mark.skipif(not library.available(), reason="needs the kernel")
 
 
 @pytest.fixture
@@ -47,11 +47,12 @@ def test_the_kernel_has_the_best_instruction_set_of_this_processor_or_all_when_a
     assert library.available() == (expected if wants_all else expected[-1:])
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU misses the kernel")
 def test_with_no_kernel_xla_solves_and_one_warning_says_how_to_get_it(restart, tmp_path):
     assert "was not built" in restart(tmp_path)
     library.is_built_or_warn.cache_clear()
     solve = jax.jit(lambda rates: cj.stationary(rates).probs)
-    with warnings.catch_warnings(record=True) as caught, jax.default_device("cpu"):
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         np.testing.assert_allclose(solve(RATES), [0.75, 0.25], rtol=1e-6)
         assert "@ctmc_jax_" not in solve.lower(RATES[None]).as_text()
@@ -81,14 +82,14 @@ def test_a_file_that_cannot_be_loaded_is_named(restart, tmp_path):
     assert "cannot be loaded" in warning and "kernel-portable.so" in warning
 
 
-@needs_kernel
+@pytest.mark.kernel
 @pytest.mark.parametrize(("name", "value"), [("_VERSION", 0), ("_ROUTINES", ("new",))])
 def test_a_stale_kernel_is_not_used(restart, monkeypatch, name, value):
     monkeypatch.setattr(library, name, value)
     assert "from another version" in restart()
 
 
-@needs_kernel
+@pytest.mark.kernel
 def test_a_kernel_for_a_better_processor_is_not_used(restart, monkeypatch, tmp_path):
     monkeypatch.setattr(library, "INSTRUCTION_SETS", (*library.INSTRUCTION_SETS, "avx1024"))
     built = next(path for path in library._files() if path.suffix == ".so")
@@ -96,10 +97,9 @@ def test_a_kernel_for_a_better_processor_is_not_used(restart, monkeypatch, tmp_p
     assert "built for avx1024, which this processor does not have" in restart(tmp_path)
 
 
-@needs_kernel
-def test_a_kernel_that_jax_refuses_gives_jaxs_reason(restart, monkeypatch):
-    def refuse(*_, **__):
-        raise jax.errors.JaxRuntimeError("FFI version 0.1 is too old")
-
-    monkeypatch.setattr(jax.ffi, "register_ffi_target", refuse)
-    assert "FFI version 0.1 is too old" in restart()
+@pytest.mark.kernel
+def test_a_kernel_that_jax_refuses_gives_jaxs_reason(restart, tmp_path):
+    for path in library._files():  # JAX refuses a second handler under one name.
+        if path.suffix == ".so":
+            shutil.copy(path, tmp_path)
+    assert re.search("refuses to register.*Duplicate", restart(tmp_path))

@@ -43,6 +43,7 @@ def on_one_device():
 
 
 @pytest.mark.slow
+@pytest.mark.four_devices
 def test_an_explicit_mesh_gives_the_result_of_one_device(on_one_device, tmp_path):
     with jax.set_mesh(jax.make_mesh((4,), ("rows",), (jax.sharding.AxisType.Explicit,))):
         run = hosts.finetune(lambda step: jax.device_put(hosts.rows(step), jax.P("rows")), tmp_path)

@@ -31,10 +31,19 @@ def test_the_xla_executor_names_the_kernel_and_the_iterative_solvers():
         cj.stationary(edges, backend="xla")
 
 
-def test_on_an_accelerator_the_error_says_where_a_large_chain_can_be_solved(monkeypatch):
+def test_a_large_chain_is_refused_by_an_accelerator_and_solved_on_its_hosts_cpu(monkeypatch):
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    with pytest.raises(ValueError, match=r"limit of 4,096.*native kernel.*CPU"):
-        cj.transient(queues(70), initial=np.ones(4900), times=1.0)
+    edges = queues(70)
+    at_rest = np.exp(log_probs_of_queues(70))
+
+    @jax.jit
+    def later(values):
+        return cj.transient(edges.with_values(values), initial=at_rest, times=1.0).probs
+
+    values = jax.device_put(np.float32(edges.values), jax.devices("cpu")[0])
+    with pytest.raises(ValueError, match=r"limit of 4,096.*native kernel.*default_device\('cpu'"):
+        later.trace(values).lower(lowering_platforms=("cuda",))
+    np.testing.assert_allclose(later(values), at_rest, atol=1e-6)
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ from ctmc_jax._linalg import Executor, Scaled, Sparse, elimination_cost, executo
 def merge(layout: Layout, evidence: Evidence, hard: bool, backend: str) -> Merged:
     """The `ctmc` rule. With `hard`, each classifier gives all its mass to its top class."""
     cost = functools.partial(elimination_cost, Sparse(layout.pattern), 2 * int(layout.widths.sum()))
-    if not executor.expects_kernel(backend):
+    if not executor.may_use_kernel(backend):
         cost()  # It refuses too large a program, and tracing is the time to hear that.
     on_xla = functools.partial(_on_xla, layout, hard)
     return run_rule("ctmc", on_xla, cost, layout, evidence, hard, backend)

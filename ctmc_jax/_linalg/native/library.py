@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jaxlib import _jax
 
 # From the least to the most that a processor must have.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
@@ -145,11 +146,13 @@ def _register(libraries: dict[str, ctypes.CDLL]) -> None:
     for vectors, routine in itertools.product(libraries, _ROUTINES):
         handler = jax.ffi.pycapsule(getattr(libraries[vectors], f"ctmc_{routine}"))
         try:
-            jax.ffi.register_ffi_target(_name(routine, vectors), handler, platform="cpu")
+            # jax.ffi.register_ffi_target puts this call off until the CPU backend starts, and a
+            # refusal then leaves JAX with no CPU at all.
+            _jax.register_custom_call_target(_name(routine, vectors), handler, "Host", 1)
         except RuntimeError as error:
             raise NoKernelError(
                 f"JAX {jax.__version__} refuses to register the kernel ({error}). Upgrade "
-                "ctmc_jax, or go back to an older JAX."
+                f"ctmc_jax, or {_REINSTALL}"
             ) from None
 
 
