@@ -1,13 +1,15 @@
 """Looks for signs that a file does not hold what its user thinks, such as logits for probs."""
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
-from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, say, warn
+from ctmc_jax._cli.messages import InputError, id_hint, listed, quoted, say, stray_column, warn
 from ctmc_jax._cli.source import OutputFile
 from ctmc_jax._ensemble.softmax import SUM_TOLERANCE
 
 _TYPED_ROWS = 10  # A shorter file may be an example typed in round numbers.
+_TOPS = "top logit", "top probability"
+_ROUNDING = 0.006  # of a number that was saved to two decimals
 
 
 def sum_to_one(values: np.ndarray) -> Bool[np.ndarray, " rows"]:
@@ -19,11 +21,12 @@ class Audit:
     """Counts the suspect rows of a file, a block at a time, and then reports on them."""
 
     def __init__(self, given: OutputFile) -> None:
-        self.source, self.classes, self.are_logits, self.empty_uncovered = given
+        self.source, self.classes, self.are_logits, self.empty_uncovered, self.declared = given
         self.rows = self.illegal = self.unlike_probs = self.percentages = self.first_illegal = 0
         self.cause = self.advice = ""
         self.whole, self.rounded = np.ones(len(self.classes), bool), True
         self.sums = self.last = np.zeros(len(self.classes))
+        self.misfit = np.zeros((len(_TOPS), len(self.classes)))  # the most in any row
 
     @np.errstate(all="ignore")
     def add(self, values: np.ndarray, illegal: Bool[np.ndarray, " rows"]) -> None:
@@ -45,6 +48,8 @@ class Audit:
         if self.whole.any():
             self.whole &= ~(abs(values - values.round()) > 0).any(0)
             self.rounded &= not (abs(values - values.round(2)) > 0).any()
+        if self.are_logits and (self.misfit < _ROUNDING).any():
+            self.misfit = np.maximum(self.misfit, _misfit_to_tops(values[~illegal]))
         self.sums, self.last = self.sums + np.nansum(values, 0), values[-1]
 
     @np.errstate(all="ignore")
@@ -80,12 +85,24 @@ class Audit:
                 f"{path} is read as logits, but every row is probabilities or percentages. Give "
                 "probabilities without --logits, or in an array named probs."
             )
+        if self.are_logits and len(self.classes) > 2:
+            self._check_tops(typed)
         if self.are_logits and counts.size:
             doubt = f"{path}: column {quoted(suspect)} holds only whole numbers.{hint} Remove it"
             if not typed:
                 raise InputError(f"{doubt} or, if it is a class, add 0.5 to every logit.")
             warn(f"{doubt} if it is no class.")
         say(f"{path}: {self.rows:,} rows of {kind} for {listed(self.classes)}")
+
+    def _check_tops(self, typed: bool) -> None:
+        """Refuses the one column that repeats each row's top logit or probability."""
+        few = self.rows - self.illegal < _TYPED_ROWS  # Few rows may come near by chance.
+        tolerances = 0 if typed else 1e-6, 1e-4 if few else _ROUNDING
+        for top, misfit, tolerance in zip(_TOPS, self.misfit, tolerances, strict=True):
+            fits = [self.classes[i] for i in np.flatnonzero(misfit < tolerance)]
+            if len(fits) == 1 and fits[0] not in self.declared:
+                sign = f"is each row's {top}"
+                raise InputError(stray_column(self.source.path, fits[0], sign))
 
     def _cause(self, row: np.ndarray) -> str:
         for name, value in zip(self.classes, row.tolist(), strict=True):
@@ -94,3 +111,16 @@ class Audit:
             if not (-np.inf if self.are_logits else 0) <= value < np.inf:
                 return f"column {quoted(name)} is {'empty or NaN' if np.isnan(value) else value}"
         return "every logit is -inf" if self.are_logits else f"the row sums to {np.nansum(row):.4g}"
+
+
+def _misfit_to_tops(logits: np.ndarray) -> Float[np.ndarray, "tops classes"]:
+    """How far each column gets from the top logit, and top probability, of the other columns."""
+    logits = np.where(np.isnan(logits), -np.inf, logits)
+    is_top = np.arange(logits.shape[1]) == logits.argmax(1, keepdims=True)
+    rest = np.where(is_top, -np.inf, logits)
+    first, second = logits.max(1, keepdims=True), rest.max(1, keepdims=True)
+    odds, rest_total = np.exp(logits - first), np.exp(rest - second).sum(1, keepdims=True)
+    total = np.where(is_top, rest_total, odds.sum(1, keepdims=True) - odds)
+    # A reference class's 0 is within rounding of the top probability of very many classes.
+    gaps = logits - np.where(is_top, second, first), np.where(logits > 0, logits, -1) - 1 / total
+    return np.array([np.nan_to_num(abs(gap), nan=np.inf).max(0, initial=0) for gap in gaps])

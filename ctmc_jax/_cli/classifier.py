@@ -20,7 +20,7 @@ from ctmc_jax._ensemble.softmax import SUM_TOLERANCE
 
 def store_logits(given: OutputFile, store: Path) -> tuple[pa.Array | None, int]:
     """Reads the file through once. Returns its ids, if it has any, and its number of rows."""
-    source, classes, are_logits, empty_uncovered = given
+    source, classes, are_logits, empty_uncovered, _ = given
     order = sorted(range(len(classes)), key=lambda i: class_order(classes[i]))
     ids, rows, audit = [], 0, Audit(given)
     with store.open("wb") as file:

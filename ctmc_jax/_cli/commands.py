@@ -36,7 +36,7 @@ Ids = Annotated[
     list[str] | None, Option("--id", metavar="NAME", help="The id column. Repeat it for each name.")
 ]
 Distinct = Annotated[
-    list[str] | None, Option(metavar="CLASS", help="A class that only looks like another.")
+    list[str] | None, Option(metavar="CLASS", help="A class that looks like another, or like none.")
 ]
 EmptyUncovered = Annotated[
     bool, Option("--empty-uncovered", help="An empty cell is a class that its row does not cover.")

@@ -10,7 +10,7 @@ from pathlib import Path
 from ctmc_jax import Coverage
 from ctmc_jax._cli import parquet
 from ctmc_jax._cli.archive import ArchiveFile
-from ctmc_jax._cli.classes import class_order, read_classes
+from ctmc_jax._cli.classes import class_order
 from ctmc_jax._cli.classifier import store_logits
 from ctmc_jax._cli.delimited import DelimitedFile
 from ctmc_jax._cli.messages import InputError, listed, quoted
@@ -18,6 +18,7 @@ from ctmc_jax._cli.outputs import AlignedOutputs, Labelled
 from ctmc_jax._cli.samples import Samples
 from ctmc_jax._cli.source import LABEL_NAMES, OutputFile, Source, tidy
 from ctmc_jax._cli.spellings import check_spellings, merge_spellings
+from ctmc_jax._cli.strays import classes_of
 from ctmc_jax._report.progress import progress
 
 
@@ -88,11 +89,13 @@ def open_files(
         sources = [_open(path, scratch, id_names) for path in paths]
         truth = _open(labels, scratch, id_names, LABEL_NAMES) if labels else None
         _check_id_names(id_names, [*sources, truth] if truth else sources)
-        columns = merge_spellings(names, list(map(read_classes, sources)), distinct)
+        are_logits = [s.holds_logits(any(map(s.path.samefile, logits))) for s in sources]
+        found = classes_of(sources, are_logits, distinct, empty_uncovered)
+        columns = merge_spellings(names, found, distinct)
         check_spellings(names, columns, distinct)
         outputs = [
-            OutputFile(s, own, s.holds_logits(any(map(s.path.samefile, logits))), empty_uncovered)
-            for s, own in zip(sources, columns, strict=True)
+            OutputFile(*own, empty_uncovered, distinct)
+            for own in zip(sources, columns, are_logits, strict=True)
         ]
         classes = sorted(set(itertools.chain(*columns)), key=class_order)
         coverage = Coverage([sorted(own, key=class_order) for own in columns], classes)

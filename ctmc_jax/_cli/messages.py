@@ -36,3 +36,11 @@ def listed(names: Sequence[str]) -> str:
     if len(names) > 8:
         return f"{listed(names[:4])}, ..., {listed(names[-2:])}"
     return ", ".join(map(quoted, names))
+
+
+def stray_column(path: object, name: str, sign: str) -> str:
+    """The error for a column among logits that seems to be no class."""
+    return (
+        f"{path}: column {quoted(name)} {sign}, but would be read as a class. Remove it or, if it "
+        f"is a class, pass --distinct {shlex.quote(name)}."
+    )

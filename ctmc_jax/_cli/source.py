@@ -56,6 +56,7 @@ class OutputFile(NamedTuple):
     classes: list[str]  # in the file's own order
     are_logits: bool
     empty_uncovered: bool  # whether an empty cell is a class that its row does not cover
+    declared: list[str]  # names that are classes, whatever they look like
 
 
 def find_id(place: str, names: Sequence[str], id_names: Sequence[str]) -> int | None:

@@ -1,6 +1,7 @@
 """What the columns of a table mean, whatever its format: ids, and classes or labels."""
 
 import abc
+import dataclasses
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,6 +17,33 @@ _UNNAMED = re.compile(r"(Unnamed: \d+|__index_level_\d+__)?")  # pandas' names f
 # Also what was meant as a number, such as 70%, (1.5) or #DIV/0!, so that its class is not lost.
 _NUMBER = re.compile(r"\W*(\d[\d.,'\s]*(e\W?\d+)?|inf|infinity)\W*|#\S*[!?]", re.IGNORECASE)
 _WORDS = re.compile(r"(?s).*\w.*")
+_FRACTION = re.compile(r"[.,]\d*[1-9]")
+
+
+@dataclasses.dataclass
+class _Tally:
+    """Counts a column's cells, until they show it to be a class."""
+
+    numbers: int = 0
+    fractions: int = 0
+    words: int = 0
+    empty: bool = True
+
+    @property
+    def is_class(self) -> bool:
+        return self.fractions > 1 or self.numbers > self.words + 2
+
+    def add(self, column: pa.Array) -> None:
+        cells = map(str, (column.cast("int8") if column.type == "bool" else column).drop_null())
+        for cell in (cell for cell in cells if cell not in MISSING):
+            self.empty = False
+            if _NUMBER.fullmatch(cell):
+                self.numbers += 1
+                self.fractions += bool(_FRACTION.search(cell))
+            else:
+                self.words += bool(_WORDS.fullmatch(cell))
+            if self.is_class:
+                return
 
 
 class TableFile(Source):
@@ -32,18 +60,27 @@ class TableFile(Source):
         # Beside the ids, an unnamed first column is the index that pandas and R save.
         unnamed = sorted(set(others) - set(self._columns))
         self._unnamed = [i for i in unnamed if self._id is None or not (i == 0 or names[i])]
+        self.doubtful: dict[str, bool] = {}  # classes that may be remarks, and if each is empty
 
     def classes(self) -> list[str]:
-        if len(self._columns) > 1 and (remarks := self._remarks()):
-            self._columns = [i for i in self._columns if i not in remarks]
-            names = listed([self._names[i] for i in remarks])
-            say(f"{self.path}: left out the columns of text, {names}.")
+        if len(self._columns) > 1:
+            text, self.doubtful = self._remarks()
+            if text:
+                self._columns = [i for i in self._columns if i not in text]
+                names = listed([self._names[i] for i in sorted(text)])
+                say(f"{self.path}: left out the columns of text, {names}.")
         if len(self._columns) == 1:
             raise InputError(
                 f"{self._header_place}: the only class is {quoted(self._names[self._columns[0]])}. "
                 "Give each class a column, between commas, semicolons, tabs or bars. A binary "
                 "classifier needs two: for a score z, the logits 0 and z."
             )
+        return [self._names[i] for i in self._columns]
+
+    def leave_out(self, names: list[str]) -> list[str]:
+        """Reads the named columns no more, and returns the classes that remain."""
+        dropped = set(names)
+        self._columns = [i for i in self._columns if self._names[i] not in dropped]
         return [self._names[i] for i in self._columns]
 
     def outputs(self) -> Iterator[Block]:
@@ -84,15 +121,20 @@ class TableFile(Source):
     def _ids(self, start: int, block: list[pa.Array]) -> pa.Array | None:
         return None if self._id is None else _as_text(block[self._id])
 
-    def _remarks(self) -> list[int]:
-        """The columns that hold words, and nothing like a number."""
-        undecided, wordy = self._columns, set()
+    def _remarks(self) -> tuple[set[int], dict[str, bool]]:
+        """The columns of words alone, and the others with few numbers or none."""
+        undecided, rows = {i: _Tally() for i in self._columns}, 0
         for start, block in self._blocks():
-            if not (undecided := [i for i in undecided if not _has(_NUMBER, block[i])]):
+            for i, tally in undecided.items():
+                tally.add(block[i])
+            if not (undecided := {i: x for i, x in undecided.items() if not x.is_class}):
                 break
-            wordy |= {i for i in undecided if _has(_WORDS, block[i])}
+            rows = start + len(block[0])
+            wordy = (i for i, x in undecided.items() if x.words > x.numbers)
             self._check_not_ids(start, block, wordy)
-        return [i for i in undecided if i in wordy]
+        text = {i for i, x in undecided.items() if x.words and not x.numbers}
+        few = {i for i, x in undecided.items() if x.numbers <= x.words and 2 * x.numbers < rows}
+        return text, {self._names[i]: undecided[i].empty for i in sorted(few - text)}
 
     def _check_not_ids(self, start: int, block: list[pa.Array], unread: Iterable[int]) -> None:
         """Leaving out the ids would match the rows by position."""
@@ -113,11 +155,6 @@ class TableFile(Source):
 
 def _as_text(column: pa.Array) -> pa.Array:
     return texts("" if cell is None else str(cell) for cell in column.to_pylist())
-
-
-def _has(pattern: re.Pattern[str], column: pa.Array) -> bool:
-    cells = map(str, (column.cast("int8") if column.type == "bool" else column).drop_null())
-    return any(pattern.fullmatch(cell) for cell in cells if cell not in MISSING)
 
 
 def _are_fractions(cells: pa.Array) -> bool:

@@ -134,7 +134,7 @@ def test_a_compressed_table_is_read(save):
         ('a,b,id\n1,0,x\n1,0,"y\n1,0,z\n', "a.csv, line 3: the id holds the rows below it"),
         ("id,a,b,c\nx,1,0,0%\n", "a.csv, line 2, column 'c': '0%' is not a number"),
         ("id,a,b,c\nx,1,0,#DIV/0!\n", "a.csv, line 2, column 'c': '#DIV/0!' is not a number"),
-        ("id,a,b,c\nx,1,0,-\n", "a.csv, line 2, column 'c': '-' is not a number"),
+        ("id,a,b,c\nx,1,0,-\ny,1,0,0\n", "a.csv, line 2, column 'c': '-' is not a number"),
         ("id,a,b,\nx,0.99,0,0.01\n", "a.csv, line 2: column 4 holds '0.01', but is unnamed"),
         ("a,b\n1,\n0,\n", "a.csv, line 2: column 'b' is empty or NaN"),
         (CLEAN.encode("cp1252"), "a.csv, line 4: this is not UTF-8"),
@@ -214,7 +214,54 @@ def test_remarks_are_left_out_with_a_note_however_late_they_start(save, monkeypa
     assert read(save("a.csv", "a,note,b\n" + "1,,0\n" * 30 + "1,blurred,0\n"))[0] == ("a", "b")
     assert "a.csv: left out the columns of text, 'note'" in capsys.readouterr().err
     with refused("a.csv, line 2, column 'c': 'failed' is not a number"):
-        read(save("a.csv", "a,c,b\n" + "1,failed,0\n" * 30 + "1,0,0\n"))
+        read(save("a.csv", "a,c,b\n" + "1,failed,0\n" * 30 + "0.5,0.5,0\n" * 2))
+
+
+@pytest.mark.parametrize("uncovered", [False, True])
+@pytest.mark.parametrize("cells", [",,", "-,?,-", "blurred,3,dark", "see,0.5,"])
+def test_a_column_of_few_numbers_is_a_remark_unless_it_is_a_class_elsewhere(save, cells, uncovered):
+    rows = (f"{i},0.25,0.75,{cell}\n" for i, cell in enumerate(cells.split(",")))
+    save("a.csv", "id,a,b,note\n" + "".join(rows))
+    save("b.csv", "id,b,Note\n0,0.5,0.5\n")
+
+    def classes(*names, distinct=None):
+        with open_files(list(map(Path, names)), [], [], distinct, uncovered) as files:
+            return files.coverage.domains[0]
+
+    assert classes("a.csv") == classes("a.csv", "a.csv") == ("a", "b")
+    assert classes("a.csv", "b.csv") == classes("a.csv", distinct=["note"]) == ("a", "b", "note")
+    np.testing.assert_allclose(read("a.csv")[2][0], [[0.25, 0.75]] * 3)
+
+
+LOGITS = np.random.default_rng(0).normal(size=(12, 3))
+
+
+def save_logits(path, names, *extra):
+    table = np.column_stack([LOGITS, *extra])
+    np.savetxt(path, table, "%.6f", ",", header=names, comments="")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "sign"),
+    [
+        ("x", softmax(LOGITS, 1).max(1).round(2), "is each row's top probability"),
+        ("x", LOGITS.max(1), "is each row's top logit"),
+        ("Max_Prob", LOGITS[::-1, 0], "is named like a measure"),
+        ("entropy", LOGITS[::-1, 0], "is named like a measure"),
+    ],
+)
+def test_a_measure_among_logits_is_refused_until_it_is_called_a_class(name, column, sign):
+    files = [save_logits(path, f"a,b,c,{name}", column) for path in ("a.csv", "b.csv")]
+    with refused(f"a.csv: column '{name}' {sign}…--distinct {name}."):
+        read(logits=files)
+    assert name in read(logits=files, distinct=[name])[0]
+
+
+def test_a_loss_is_a_class_if_another_file_has_it():
+    with refused("a.csv: column 'loss' is named like a measure"):
+        read(logits=[save_logits("a.csv", "win,draw,loss")])
+    assert "loss" in read(logits=["a.csv", save_logits("b.csv", "win,void,loss")])[0]
 
 
 @pytest.mark.parametrize("index", ['""', "Unnamed: 0"])
