@@ -39,7 +39,7 @@ target_compile_options(binding PRIVATE -ftree-vectorize)
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
   add_library(${name} MODULE ensemble/ctmc.cc ensemble/pooling.cc dense/stationary.cc
-              dense/hitting.cc sparse/fronts_routines.cc sparse/fronts.cc)
+              dense/hitting.cc dense/transient.cc sparse/fronts_routines.cc sparse/fronts.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE binding Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "kernel-" SUFFIX ".so")

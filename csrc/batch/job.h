@@ -157,6 +157,7 @@ struct Threads {
 // Each runs a job that has passed its check in checks.h, and says whether there was the memory.
 bool solve_stationary(const Job& job, const Threads& threads);
 bool solve_hitting(const Job& job, const Threads& threads);
+bool solve_transient(const Job& job, const Threads& threads);
 bool solve_ctmc(const Job& job, const Threads& threads);
 bool solve_pooling(const Job& job, const Threads& threads);
 bool solve_by_fronts(const Job& job, const Threads& threads);

@@ -9,7 +9,7 @@ namespace {
 
 using Widths = std::array<Index, kNames>;
 constexpr Index kNotTaken = -1;
-constexpr Index kLargestCore = 1 << 15;
+constexpr Index kLargestCore = 1 << 15, kMostCopies = 16;
 
 // A plan is a list of tables, each after its length.
 class TableReader {
@@ -224,14 +224,32 @@ Job with_chain_arrays(Job job, Index mode, const std::vector<Array>& arrays) {
   return job;
 }
 
+// A dense transient has one time, and each input is followed by its directions.
+Job with_jets(Job job, Index mode, const std::vector<Array>& arrays) {
+  const Index copies = std::count_if(arrays.begin(), arrays.end(), [](const Array& x) {
+    return x.name == kTimes && !x.is_tangent;
+  });
+  require(copies > 0 && copies <= kMostCopies && mode != static_cast<Index>(Mode::kJvp),
+          "the derivative is unknown");
+  const Index masses = job.answers * job.chain.states();
+  Widths widths = common_widths(copies * job.chain.edges(), copies * masses, masses);
+  widths[kTimes] = copies;
+  add_arrays(job, mode, arrays, widths);
+  for (const Name name : {kValues, kLogs, kInitial, kLogInitial, kTimes}) {
+    for (const Part& part : job.tangent[name].parts) {
+      require(part.first + part.width <= widths[name] / copies, "an array has the wrong width");
+    }
+  }
+  return job;
+}
+
 }  // namespace
 
 Job chain_job(Table plan, Index mode, const std::vector<Array>& arrays) {
   TableReader reader(plan);
   Job job = read_options(reader);
   job.chain = read_chain(reader);
-  require(!has(arrays, kTimes), "the routine is unknown");
-  return with_chain_arrays(job, mode, arrays);
+  return (has(arrays, kTimes) ? with_jets : with_chain_arrays)(job, mode, arrays);
 }
 
 Job fronts_job(Table plan, Index mode, const std::vector<Array>& arrays) {

@@ -78,6 +78,7 @@ auto binding() {
 }
 
 bool solve_chain(const Job& job, const Threads& threads) {
+  if (job.value[kTimes]) return solve_transient(job, threads);
   return (job.value[kTargets] ? solve_hitting : solve_stationary)(job, threads);
 }
 

@@ -1,7 +1,9 @@
 """The distribution of a batch of chains after a given time."""
 
 import dataclasses
+import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +15,7 @@ from ctmc_jax._base.rows import in_row_order
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
-from ctmc_jax._linalg import Scaled, solve
+from ctmc_jax._linalg import Scaled, read_backend, solve
 from ctmc_jax._linalg import transient as evolution
 
 
@@ -23,6 +25,7 @@ def transient(
     log_rates: Rates = None,
     initial: ArrayLike | None = None,
     times: ArrayLike,
+    backend: str = "auto",
 ) -> Probabilities:
     """Computes the distribution of each chain in a batch after a given time.
 
@@ -32,15 +35,16 @@ def transient(
 
     The method is uniformisation with squaring, so even the smallest probability keeps its relative
     accuracy. If the largest rate times t passes about 1e30, the row is `NOT_CONVERGED`, and holds
-    the distribution at the time when that product is reached.
+    the distribution at the time when that product is reached. A log-probability below −1e15 counts
+    as a mask, and its derivative is 0.
 
     The cost grows as n³. It is many times higher where a probability is below 1e-280, as in the far
     end of a long queue at an early time. Leave out the states that cannot matter by then.
 
-    On a CPU, a sparse chain of over 1,000 states is never made dense, and all its times share one
-    run. Its probabilities above 1e-280 keep their relative accuracy while the largest rate out of a
-    state times t is below 1,000. At later times their errors sum to about 1e-9, so smaller
-    probabilities than that are noise.
+    On a CPU, a sparse chain of over 64 states stays sparse where that is cheaper, and then all its
+    times share one run. Its probabilities above 1e-280 keep their relative accuracy while the
+    largest rate out of a state times t is below 1,000. At later times their errors sum to about
+    1e-9, so smaller probabilities than that are noise. Give a matrix if those matter.
 
     Args:
         rates: As for `stationary`, except that a one-step transition matrix is `INVALID_INPUT`. A
@@ -49,6 +53,7 @@ def transient(
         initial: `[..., n]`, the distribution at time 0. Without it, the result is P(t).
         times: `[...]`, finite and not negative. Its axes are batch axes, so for every chain of a
             batch `[B]` at every one of T times, give it the shape `[T, 1]`.
+        backend: As for `stationary`.
 
     Returns:
         `Probabilities` of shape `[..., n]`. Without `initial` the shape is `[..., n, n]`, and
@@ -66,10 +71,10 @@ def transient(
         [[0.37 0.63]
          [0.   1.  ]]
     """
-    check_size, advice = (
-        evolution.check_transient,
-        "Use a smaller chain, or estimate with sample_paths.",
+    check_size: Callable = functools.partial(
+        evolution.check_transient, backend=read_backend(backend)
     )
+    advice = "Use a smaller chain, or estimate with sample_paths."
     if initial is None:
         check_size, advice = solve.check_dense, "Give initial, for the distribution from one start."
     chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice, timed=True)
@@ -77,30 +82,46 @@ def transient(
         initial, times = in_row_order({"initial": initial, "times": times}, ()).values()
     start = chains.initial(initial)
     moments = Scaled.of(as_array(times, "times")[..., None], chains.dtype)
-    return explained(_transient(chains, start, moments), chains, initial=start, times=moments)
+    result = evolve(chains, start, moments, backend)
+    return explained(result, chains, initial=start, times=moments)
 
 
-@jax.jit
-def _transient(chains: Chains, initial: Scaled | None, times: Scaled) -> Probabilities:
+@functools.partial(jax.jit, static_argnames="backend")
+def evolve(chains: Chains, initial: Scaled | None, times: Scaled, backend: str) -> Probabilities:
+    """`transient`, for arguments that have been read. The times are `[..., 1]`."""
     rows = batch_shape(rates=chains.batch, times=times.shape[:-1])
     # An illegal time makes the row invalid, on any executor.
     times = times.broadcast(rows, chains.dtype)
     one_step = jnp.broadcast_to(chains.is_one_step(), rows)[..., None]
     times = dataclasses.replace(times, factor=jnp.where(one_step, jnp.nan, times.factor))
-    evolved = _all_times_at_once if evolution.stays_sparse(chains.graph) else _each_time_alone
     if initial is not None:
-        return evolved(chains, initial, times)
+        return _by_cheaper_method(chains, initial, times, backend)
     # The start becomes the last batch axis.
     rates = jax.tree.map(lambda x: jnp.expand_dims(x, len(chains.batch)), chains.rates)
-    result = evolved(
+    result = _by_cheaper_method(
         dataclasses.replace(chains, rates=rates),
         Scaled(jnp.eye(chains.graph.size, dtype=chains.dtype)),
         jax.tree.map(lambda x: x[..., None], times),
+        backend,
     )
     return dataclasses.replace(result, status=result.status.max(-1))
 
 
-def _each_time_alone(chains: Chains, initial: Scaled, times: Scaled) -> Probabilities:
+def _by_cheaper_method(
+    chains: Chains, initial: Scaled, times: Scaled, backend: str
+) -> Probabilities:
+    def for_each_chain(given: Scaled) -> int:
+        batch = batch_shape(rates=chains.batch, initial=given.shape[:-1])
+        own = (1,) * (len(batch) - len(chains.batch)) + chains.batch
+        return math.prod(length for length, one in zip(batch, own, strict=True) if one == 1)
+
+    sparse = evolution.stays_sparse(
+        chains.graph, for_each_chain(times), for_each_chain(initial), backend
+    )
+    return (_all_times_at_once if sparse else _each_time_alone)(chains, initial, times, backend)
+
+
+def _each_time_alone(chains: Chains, initial: Scaled, times: Scaled, backend: str) -> Probabilities:
     """Solves a chain as a dense matrix."""
     size, dtype = chains.graph.size, chains.dtype
     rows = batch_shape(rates=chains.batch, times=times.shape[:-1])
@@ -119,12 +140,15 @@ def _each_time_alone(chains: Chains, initial: Scaled, times: Scaled) -> Probabil
         reshaped(chains.broadcast(rows), *chains.rates.shape[-chains.graph.ndim :]),
         reshaped(initial.broadcast(batch, dtype), starts, size),
         reshaped(times.broadcast(rows, dtype), 1),
+        backend,
     )
     return Probabilities(*(array.reshape(batch + array.shape[split + 1 :]) for array in outputs))
 
 
-def _all_times_at_once(chains: Chains, initial: Scaled, times: Scaled) -> Probabilities:
-    """Solves a large sparse chain. Rows that differ only in their time share one run of it."""
+def _all_times_at_once(
+    chains: Chains, initial: Scaled, times: Scaled, backend: str
+) -> Probabilities:
+    """Solves a sparse chain. Rows that differ only in their time share one run of it."""
     rows = batch_shape(rates=chains.batch, initial=initial.shape[:-1])
     batch = batch_shape(rates=rows, times=times.shape[:-1])
     rows = (1,) * (len(batch) - len(rows)) + rows
@@ -139,6 +163,8 @@ def _all_times_at_once(chains: Chains, initial: Scaled, times: Scaled) -> Probab
         lambda x: jnp.moveaxis(x, shared, last).reshape(*outer, math.prod(lengths)),
         times.broadcast(batch, chains.dtype),
     )
-    outputs = evolution.at_times(chains.graph, by_row(chains.rates), by_row(initial), moments)
+    outputs = evolution.at_times(
+        chains.graph, by_row(chains.rates), by_row(initial), moments, backend
+    )
     unfolded = (x.reshape((*outer, *lengths, *x.shape[len(outer) + 1 :])) for x in outputs)
     return Probabilities(*(jnp.moveaxis(x, last, shared) for x in unfolded))

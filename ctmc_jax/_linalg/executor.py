@@ -23,9 +23,13 @@ MOST_STATES_WITHOUT_FRONTS = 1000
 # row holds this many numbers. A dense chain, or an ensemble with long runs of columns, can fill the
 # vectors by itself, and so does that sooner.
 MOST_IN_LANES, MOST_IN_LANES_IF_LONG_RUNS, LONG_RUN = 2**18, 2**14, 64
-MOST_DENSE_STATES_IN_LANES = 96
+MOST_DENSE_STATES_IN_LANES, MOST_TRANSIENT_STATES_IN_LANES = 96, 40
 # A sum's rounding error grows with its terms. Runs are cut short, and longer sums use float64.
 LONGEST_RUN, LONGEST_FLOAT32_SUM = 256, 2048
+
+# A sparse chain's transients are found as a matrix's, which keeps every probability's relative
+# accuracy, if it is small or that is cheap. Each time costs n³, and each start so much for an edge.
+_MOST_STATES_ALWAYS_DENSE, _CHEAP_TRANSIENT, _COST_OF_EDGE = 64, 2**24, 256
 
 # XLA solves a core of up to this many states in wide numbers. A larger one is tried in plain floats
 # first, for the sake of matrix products.
@@ -48,12 +52,14 @@ class Executor:
         on_cpu: Whether to loop, in blocks that fit a cache. An accelerator unrolls.
         plain: Whether to try plain floats, and say for which rows that is sound.
         by_factors: Whether a derivative is by rates, probabilities or weights themselves.
+        order: Of the derivative that is being found.
     """
 
     native: bool
     on_cpu: bool
     plain: bool = False
     by_factors: bool = False
+    order: int = 0
 
     def block_size(self, footprint: int) -> int:
         """How many rows to solve at once, if each holds about so many numbers."""
@@ -94,6 +100,12 @@ def describe() -> str:
     if platform == "cpu" and (vectors := library.instruction_set()):
         return f"the native kernel, with {vectors} vectors"
     return f"XLA, on the {platform.upper()}"
+
+
+def transient_is_dense(states: int, edges: int, times: int, starts: int) -> bool:
+    """Whether the kernel is to make a sparse chain dense, for so many times and starts of it."""
+    cheap = times * states**3 <= max(_CHEAP_TRANSIENT, _COST_OF_EDGE * starts * edges)
+    return states <= _MOST_STATES_ALWAYS_DENSE or (cheap and states <= MAX_DENSE_STATES)
 
 
 def read_backend(backend: str) -> str:

@@ -39,6 +39,7 @@ class _Program:
     backend: str
     factors: frozenset[int]  # as indices
     by_factors: bool = False
+    order: int = 0  # of derivative
 
     def __repr__(self) -> str:
         return f"Program(backend={self.backend!r})"
@@ -102,8 +103,8 @@ def _abstract(*avals: ShapedArray, program: _Program, batch_axes: int) -> list[S
 
 def _lower(context: Any, *values: Any, program: _Program, batch_axes: int, platform: str) -> Any:
     exporting = context.module_context.lowering_parameters.for_export
-    executor = choose(program.backend, platform, exporting, program.kernel_orders > 0)
-    executor = dataclasses.replace(executor, by_factors=program.by_factors)
+    executor = choose(program.backend, platform, exporting, program.order < program.kernel_orders)
+    executor = dataclasses.replace(executor, by_factors=program.by_factors, order=program.order)
     run = functools.partial(_without_dead_code, program.run)
 
     def within_shard(*arrays: Array) -> list[Array]:
@@ -182,7 +183,7 @@ def _jvp(
     derivative = dataclasses.replace(
         smooth,
         run=run,
-        kernel_orders=program.kernel_orders - 1,
+        order=program.order + 1,
         by_factors=program.by_factors or not program.factors.isdisjoint(moving),
     )
     tangents = _bind(operands, derivative, batch_axes)

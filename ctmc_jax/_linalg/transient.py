@@ -1,6 +1,7 @@
 """The distributions of a batch of chains at given times. The arguments are as in solve.py."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,58 +10,72 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ctmc_jax._base.status import Status
-from ctmc_jax._linalg.executor import Executor, may_use_kernel
+from ctmc_jax._linalg.executor import Executor, may_use_kernel, transient_is_dense
 from ctmc_jax._linalg.graph import Graph
-from ctmc_jax._linalg.legal import is_legal
-from ctmc_jax._linalg.native import chains as native
+from ctmc_jax._linalg.legal import is_legal, valid_start
+from ctmc_jax._linalg.native import chains as native_sparse
+from ctmc_jax._linalg.native import transient as native
 from ctmc_jax._linalg.rows import map_rows
 from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.solve import check_dense, suggesting_kernel
 from ctmc_jax._linalg.xla import transient as xla
 from ctmc_jax._linalg.xla.blocks import Cost
 
-
-def stays_sparse(graph: Graph) -> bool:
-    """Whether the kernel, if it runs, will solve the chain without making it dense."""
-    return native.has_fronts(graph) and may_use_kernel()
+# The kernel's sparse method has a value and a first derivative.
+_SPARSE_ORDERS = 2
 
 
-def check_transient(graph: Graph) -> None:
+def stays_sparse(graph: Graph, times: int, starts: int, backend: str) -> bool:
+    """Whether the kernel is to solve so many times and starts of a chain without a matrix."""
+    if not (graph.pattern and may_use_kernel(backend)):
+        return False
+    known = (count if isinstance(count, int) else 1 for count in (times, starts))
+    return not transient_is_dense(graph.size, graph.entries, *known)
+
+
+def check_transient(graph: Graph, backend: str) -> None:
     """Raises `ValueError` if the chain must be made dense, and is too large for that."""
     if not graph.pattern:
         check_dense(graph)
-    elif not stays_sparse(graph):
+    elif not may_use_kernel(backend):
         suggesting_kernel()(check_dense)(graph)
 
 
-def from_starts(graph: Graph, rates: Scaled, initial: Scaled, times: Scaled) -> Sequence[Array]:
+def from_starts(
+    graph: Graph, rates: Scaled, initial: Scaled, times: Scaled, backend: str
+) -> Sequence[Array]:
     """The distributions from `[..., starts, n]` masses at a `[..., 1]` time, each with a status."""
     starts, size = initial.shape[-2:]
     by_state = jax.ShapeDtypeStruct((starts, size), rates.dtype)
+    if times.log is not None:  # Only the product of a rate and the time matters.
+        logs = jnp.broadcast_to(times.log[..., *[None] * (graph.ndim - 1)], rates.shape)
+        rates = Scaled(rates.factor, logs if rates.log is None else rates.log + logs)
     return map_rows(
-        functools.partial(xla.kernel, graph),
-        (rates, initial, times),
+        functools.partial(_as_matrix, graph),
+        (rates, initial, times.factor),
         batch_axes=len(times.shape) - 1,
         outputs=(by_state, by_state, jax.ShapeDtypeStruct((starts,), jnp.int32)),
         cost=lambda: Cost((24 * size + 4 * starts) * size, plain_first=True),
-        factors=(rates.factor, initial.factor, times.factor),
+        kernel_orders=math.inf,
+        backend=backend,
     )
 
 
-def at_times(graph: Graph, rates: Scaled, initial: Scaled, times: Scaled) -> Sequence[Array]:
+def at_times(
+    graph: Graph, rates: Scaled, initial: Scaled, times: Scaled, backend: str
+) -> Sequence[Array]:
     """The `[..., T, n]` distributions from `[..., n]` masses at `[..., T]` times, and statuses.
 
     It is for a chain that `stays_sparse`. An export or a second derivative still makes it dense.
     """
 
     def solve(executor: Executor, inputs: tuple) -> tuple[Sequence[Array], Any]:
-        if executor.native:
-            return native.transient(graph, *inputs), True
+        if executor.native and executor.order < _SPARSE_ORDERS:
+            return native_sparse.transient(graph, *inputs), True
         suggesting_kernel()(check_dense)(graph)
         rates, starts = inputs[0], jax.tree.map(lambda x: x[:, None], inputs[1])
         (probs, logs, status), sound = jax.lax.map(
-            lambda time: xla.kernel(graph, executor, (rates, starts, Scaled(time[:, None]))),
-            inputs[2].T,
+            lambda time: _as_matrix(graph, executor, (rates, starts, time[:, None])), inputs[2].T
         )
         by_row = (x[:, :, 0].swapaxes(0, 1) for x in (probs, logs))
         return (*by_row, status.max((0, 2))), sound.all(0)
@@ -75,8 +90,24 @@ def at_times(graph: Graph, rates: Scaled, initial: Scaled, times: Scaled) -> Seq
         batch_axes=moments.ndim - 1,
         outputs=(by_state, by_state, jax.ShapeDtypeStruct((), jnp.int32)),
         cost=lambda: Cost(2**30, plain_first=True),
-        kernel_orders=2,
-        factors=(rates.factor, initial.factor, moments),
+        kernel_orders=math.inf,
+        backend=backend,
     )
     status = jnp.where(legal, status[..., None], int(Status.INVALID_INPUT))
     return [*(jnp.where(legal[..., None], x, jnp.nan) for x in values), status]
+
+
+def _as_matrix(
+    graph: Graph, executor: Executor, inputs: tuple[Scaled, Scaled, Array]
+) -> tuple[Sequence[Array], Array]:
+    """The outputs of `from_starts`, and which rows are sound. A bad start spoils no other."""
+    rates, initial, time = inputs
+    usable = valid_start(jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), initial))
+    initial = jax.tree.map(lambda x: jnp.where(usable[..., None], x, 1), initial)
+    if executor.native:
+        *values, status = native.from_starts(graph, rates, initial, time)
+        sound = jnp.ones(status.shape, bool)
+    else:
+        *values, status, sound = xla.from_starts(executor, graph, rates, initial, time)
+    status = jnp.where(usable, status[:, None], int(Status.INVALID_INPUT))
+    return [*(jnp.where(usable[..., None], x, jnp.nan) for x in values), status], sound

@@ -29,6 +29,9 @@ class Role:
     first: int = 0
 
 
+# Some arrays, each after its role.
+Held = Sequence[tuple[Role, Any]]
+
 RATES, WEIGHTS, INITIAL = (
     Scaled(Role(Field[factor]), Role(Field[log]))
     for factor, log in [("VALUES", "LOGS"), ("WEIGHTS", "LOG_WEIGHTS"), ("INITIAL", "LOG_INITIAL")]
@@ -54,12 +57,9 @@ class Routine:
     forcing: Callable[[Array, Arrays], Arrays] = lambda state, d: d
 
     def __call__(self, inputs: PyTree, roles: PyTree, wanted: Sequence[Field]) -> list[Array]:
-        """Some outputs. `roles` has the structure of the inputs, even where one is `None`."""
+        """Some outputs. `roles` is as in `roles_of`."""
         arrays, structure = jax.tree.flatten(inputs)
-        given = jax.tree.map(
-            lambda x, role: None if x is None else role, inputs, roles, is_leaf=lambda x: x is None
-        )
-        held = jax.tree.leaves(given)
+        held = roles_of(inputs, roles)
         rows, dtype = len(arrays[0]), arrays[0].dtype
         system = System(
             run=lambda *arguments: self.run(held, *arguments),
@@ -82,10 +82,32 @@ class Routine:
         linear: Arrays,
         wanted: dict[Key, jax.ShapeDtypeStruct],
     ) -> list[Array]:
-        """One call of the kernel, as `System.run`. See handlers.cc."""
-        others = [Role(key) if isinstance(key, Field) else roles[key] for key in (*linear, *wanted)]
-        described = [(role.field.value, False, role.first) for role in roles]
-        described += [(role.field.value, mode != Mode.VALUE, role.first) for role in others]
-        call = jax.ffi.ffi_call(library.target(self.name), list(wanted.values()))
-        attributes = {"mode": np.int64(mode), "roles": np.array(described, np.int64).ravel()}
-        return list(call(self.plan, *inputs, *linear.values(), **attributes))
+        """One call of the kernel, as `System.run`."""
+        given, results = (
+            [(Role(key) if isinstance(key, Field) else roles[key], x) for key, x in each.items()]
+            for each in (linear, wanted)
+        )
+        values = list(zip(roles, inputs, strict=True))
+        return kernel(self.name, self.plan, mode, values, given, results)
+
+
+def roles_of(inputs: PyTree, roles: PyTree) -> list[Role]:
+    """The role of each array. `roles` has the structure of the inputs, even where one is `None`."""
+    given = jax.tree.map(
+        lambda x, role: None if x is None else role, inputs, roles, is_leaf=lambda x: x is None
+    )
+    return jax.tree.leaves(given)
+
+
+def kernel(
+    name: str, plan: IndexTable, mode: Mode, values: Held, linear: Held, results: Held
+) -> list[Array]:
+    """Calls a routine. Only the shapes of the `results` matter. See handlers.cc."""
+    described = [(role.field.value, False, role.first) for role, _ in values]
+    described += [
+        (role.field.value, mode != Mode.VALUE, role.first) for role, _ in (*linear, *results)
+    ]
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for _, x in results]
+    attributes = {"mode": np.int64(mode), "roles": np.array(described, np.int64).ravel()}
+    operands = (array for _, array in (*values, *linear))
+    return list(jax.ffi.ffi_call(library.target(name), shapes)(plan, *operands, **attributes))

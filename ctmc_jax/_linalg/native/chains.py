@@ -45,9 +45,9 @@ def until_stopped(graph: Graph, rates: Scaled, masks: Array, timed: bool) -> lis
 
 
 def transient(graph: Graph, rates: Scaled, initial: Scaled, times: Array) -> list[Array]:
-    """A large chain's `[T, n]` distributions at `[T]` times, their logarithms, and one status."""
+    """A sparse chain's `[T, n]` distributions at `[T]` times, their logarithms, and one status."""
     count = times.shape[1]
-    routine = Routine(*_plan(graph, count), _answers(count, graph.size))
+    routine = Routine(*_plan(graph, count, by_fronts=True), _answers(count, graph.size))
     return routine((rates, initial, times), (RATES, INITIAL, Role(Field.TIMES)), _ANSWERS)
 
 
@@ -55,8 +55,10 @@ def _answers(*shape: int) -> dict[Field, tuple[int, ...]]:
     return {Field.PROBS: shape, Field.LOG_PROBS: shape, Field.STATUS: ()}
 
 
-def _plan(graph: Graph, answers: int = 1, timed: bool = False) -> tuple[str, IndexTable]:
-    if graph.pattern and has_fronts(graph):
+def _plan(
+    graph: Graph, answers: int = 1, timed: bool = False, by_fronts: bool = False
+) -> tuple[str, IndexTable]:
+    if graph.pattern and (by_fronts or has_fronts(graph)):
         name, layout, plan = "fronts", (False, True), fronts.tables(graph.pattern)
     else:
         name, (layout, plan) = "chain", tables.of_chain(graph.pattern, graph.size)

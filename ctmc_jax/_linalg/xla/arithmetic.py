@@ -2,7 +2,7 @@
 
 An elimination never subtracts, so every result keeps its relative accuracy unless it leaves the
 range of its type. `Plain` numbers are fast, and can leave it. `Wide` numbers cannot. Only tangents
-are ever negative. The batch is the last axis.
+are ever negative, and XLA never differentiates a number. The batch is the last axis.
 """
 
 import abc
@@ -20,10 +20,11 @@ from jaxtyping import Array, Bool, Float
 
 from ctmc_jax._linalg import accurate
 from ctmc_jax._linalg.scaled import Scaled
-from ctmc_jax._linalg.xla.product import product
 
 # For each plain type: ε, and the least flow beside which ε is lost in rounding.
 _EPSILONS = {"float64": (2.0**-900, 2.0**-830), "float32": (2.0**-100, 2.0**-66)}
+# Many products of matrices this small are best written out, as one loop over the batch.
+_LONGEST_WRITTEN_OUT = 16
 
 
 class Grouping(Protocol):
@@ -96,11 +97,11 @@ class Number(abc.ABC):
     def __matmul__(self, other: Self) -> Self:
         """The product of `[i, k, batch]` and `[k, j, batch]`."""
 
-    def __neg__(self) -> Self:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def __neg__(self) -> Self: ...
 
-    def __abs__(self) -> Self:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def __abs__(self) -> Self: ...
 
     def __sub__(self, other: Self) -> Self:
         return self + -other
@@ -108,13 +109,13 @@ class Number(abc.ABC):
     def __truediv__(self, other: Self) -> Self:
         return self * other.reciprocal()
 
+    @abc.abstractmethod
     def epsilon(self) -> Self:
         """A scalar ε, so small that no flow of a sound row comes near it."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def vanishes(self) -> Bool[Array, "..."]:
         """Where the numbers are 0, or of the order of ε."""
-        raise NotImplementedError
 
     @classmethod
     def total(cls, terms: Sequence[Self]) -> Self:
@@ -141,14 +142,6 @@ class Number(abc.ABC):
             ),
             part,
         )
-
-    def constant(self) -> "Number":
-        """The same values, with no derivative."""
-        return self.map(lax.stop_gradient)
-
-    def normalised(self, axis: int = 0) -> Self:
-        """Scaled to sum to 1 over an axis."""
-        return self * self.sum(axis).reciprocal().map(lambda x: jnp.expand_dims(x, axis))
 
     def where(self, mask: ArrayLike, other: Self | int = 0) -> Self:
         """These numbers where the mask holds, and elsewhere `other`: numbers, 0 or 1."""
@@ -233,7 +226,7 @@ class Plain(Number):
         return self.array == 0
 
     def reciprocal(self) -> Self:
-        return type(self)(_reciprocal(self.array))
+        return type(self)(jnp.where(self.is_zero(), 0, 1 / self.array))
 
     def sum(self, over: int | Grouping = 0) -> Self:
         return type(self)(self.array.sum(over) if isinstance(over, int) else over.sum(self.array))
@@ -245,7 +238,13 @@ class Plain(Number):
         return self.of(self.array * other.array)
 
     def __matmul__(self, other: Self) -> Self:
-        return self.of(product(self.array, other.array))
+        sides = *self.shape[:2], other.shape[1]
+        if not all(isinstance(side, int) and 0 < side <= _LONGEST_WRITTEN_OUT for side in sides):
+            return self.of(jnp.einsum("ikb,kjb->ijb", self.array, other.array, precision="highest"))
+        # Without the barriers, XLA works each factor out afresh for every term.
+        left, right = lax.optimization_barrier((self, other))
+        terms = [left[:, k, None] * right[None, k] for k in range(sides[1])]
+        return lax.optimization_barrier(self.total(terms))
 
     def __neg__(self) -> Self:
         return type(self)(-self.array)
@@ -271,12 +270,3 @@ def power_of_two(exponent: Array) -> Array:
 def plain_dtype() -> jnp.dtype:
     """float64, which a kernel has wherever the platform does, and otherwise float32."""
     return jax.dtypes.canonicalize_dtype(jnp.float64)
-
-
-@jax.custom_jvp
-def _reciprocal(x: Array) -> Array:
-    return jnp.where(x == 0, 0, 1 / x)
-
-
-# JAX's own rule squares the argument, which halves the range of the derivative.
-_reciprocal.defjvps(lambda dx, result, _: -(dx * result) * result)

@@ -1,6 +1,6 @@
 """What XLA's solves share: their inputs as numbers, and their results as arrays."""
 
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from ctmc_jax._linalg.legal import is_zero, kept
 from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.xla.arithmetic import Number, Plain, plain_dtype
 from ctmc_jax._linalg.xla.wide import OnePassWide, Wide
-
-_N = TypeVar("_N", bound=Number)
 
 
 class Rates(NamedTuple):
@@ -87,16 +85,6 @@ def value_and_log(numbers: Scaled) -> tuple[Array, Array]:
     fits = jnp.isfinite(lax.stop_gradient(factor) * half * half)
     half = jnp.where(fits, half, 0)
     return jnp.where(fits, factor * half * half, jnp.inf), jnp.where(positive, logs, -jnp.inf)
-
-
-def read(number: type[_N], given: Scaled, mask: Bool[Array, "..."]) -> _N:
-    """The numbers where the mask holds, and a constant 0 elsewhere."""
-    return number.of_scaled(kept(given, mask)).where(mask)
-
-
-def read_rates(number: type[_N], graph: Graph, given: Scaled, valid: Array) -> _N:
-    """The rates without loops, and none at all in an invalid row."""
-    return read(number, given, graph.between[..., None] & jnp.expand_dims(valid, range(graph.ndim)))
 
 
 def shown(values: Array, valid: Array) -> Array:
