@@ -3,6 +3,7 @@
 from ctmc_jax._base.status import Status
 from ctmc_jax._chains.edges import EdgeList
 from ctmc_jax._chains.hitting import HittingTimes, absorption_probabilities, hitting_times
+from ctmc_jax._chains.occupation import OccupationTimes, occupation_times
 from ctmc_jax._chains.paths import Paths, sample_paths
 from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.solution import Solution
@@ -29,6 +30,7 @@ __all__ = [
     "Explanation",
     "Fit",
     "HittingTimes",
+    "OccupationTimes",
     "Paths",
     "Probabilities",
     "Scores",
@@ -43,6 +45,7 @@ __all__ = [
     "fit",
     "generator",
     "hitting_times",
+    "occupation_times",
     "plot_coverage",
     "plot_explanation",
     "reliability",

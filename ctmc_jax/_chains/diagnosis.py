@@ -23,6 +23,7 @@ class _Arguments(NamedTuple):
     initial: Scaled | None
     times: Scaled | None
     targets: Any
+    endless: bool  # whether a time may be infinite
 
 
 def explained(
@@ -32,6 +33,7 @@ def explained(
     initial: Scaled | None = None,
     times: Scaled | None = None,
     targets: Any = None,
+    endless: bool = False,
 ) -> _Result:
     """Lets the result's `check()` name the entry at fault. `times` are `[..., 1]`."""
 
@@ -39,7 +41,7 @@ def explained(
         rates = row_of(chains.rates, row, chains.graph.ndim)
         # A mask cannot be at fault, and a list of states is the same in every row.
         states = () if targets is None or targets.dtype == bool else np.array(targets).ravel()
-        given = _Arguments(row_of(initial, row), row_of(times, row), states)
+        given = _Arguments(row_of(initial, row), row_of(times, row), states, endless)
         alone = Chains(rates, chains.graph, chains.dtype, chains.labels)
         return functools.partial(_cause, alone, given, status)
 
@@ -99,8 +101,10 @@ def _faults(chain: Chains, given: _Arguments) -> Iterator[str]:
             yield f"initial is {figure(masses[state])} for state {_name(chain, state)}"
         if not masses.any():
             yield "initial has no mass"
-    if given.times is not None and not 0 <= (time := values_of(given.times).item()) < np.inf:
-        yield f"the time is {figure(time)}, but must be finite and 0 or more"
+    time = 0 if given.times is None else values_of(given.times).item()
+    if not (time >= 0 and (given.endless or time < np.inf)):
+        finite = "" if given.endless else "finite and "
+        yield f"the time is {figure(time)}, but must be {finite}0 or more"
     for state in given.targets:
         if not -size <= state < size:
             yield f"targets names state {state}, but states are 0 to {size - 1}"

@@ -15,7 +15,7 @@ from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.targets import read_targets
-from ctmc_jax._linalg import read_backend, solve
+from ctmc_jax._linalg import Scaled, read_backend, solve
 
 _ADVICE = "Only elimination can solve this. Use a smaller chain, or estimate with sample_paths."
 
@@ -30,6 +30,7 @@ class HittingTimes(HasStatus):
             reach one.
         log_times: The logarithms of `times`. They stay finite where a finite time overflows.
         status: `[...]`, a `Status` for each chain.
+        variance: `[..., n]`, the variance of the time, if it was asked for.
 
     Example:
         The chain cannot leave state 1, so from there it never reaches state 2.
@@ -43,10 +44,16 @@ class HittingTimes(HasStatus):
     times: Float[Array, "*batch n"]
     log_times: Float[Array, "*batch n"]
     status: Int[Array, "*batch"]
+    variance: Float[Array, "*batch n"] | None = None
 
 
 def hitting_times(
-    rates: Rates = None, *, log_rates: Rates = None, targets: ArrayLike, backend: str = "auto"
+    rates: Rates = None,
+    *,
+    log_rates: Rates = None,
+    targets: ArrayLike,
+    variance: bool = False,
+    backend: str = "auto",
 ) -> HittingTimes:
     """Computes the mean time until a chain first enters a target state, from every state.
 
@@ -64,6 +71,8 @@ def hitting_times(
         targets: A state, a list of states, or a mask `[..., n]` that may differ by row.
             The states of a frame may be named by their labels. A number that is one state's label
             and another's position is refused, so write such a label as a string.
+        variance: Whether to find the variances too, by a second solve. Their errors are a few
+            roundings of the squared mean. To count steps, a one-step matrix needs a diagonal.
         backend: As for `stationary`.
 
     Returns:
@@ -80,6 +89,8 @@ def hitting_times(
     chains = _read_chains(rates, log_rates, backend)
     given = read_targets(targets, chains, mask_axes=1)
     result = HittingTimes(*_until_stopped(chains, given, 1, backend))
+    if variance:
+        result = _with_variance(result, chains, given, backend)
     return explained(result, chains, targets=given)
 
 
@@ -120,6 +131,26 @@ def absorption_probabilities(
     given = read_targets(targets, chains, mask_axes=2)
     result = Probabilities(*_until_stopped(chains.rescaled()[0], given, 2, backend))
     return explained(result, chains, targets=given)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _with_variance(
+    mean: HittingTimes, chains: Chains, targets: Array, backend: str
+) -> HittingTimes:
+    """Half the mean square is the mean time of a chain that each state slows by its own mean."""
+    graph, rates = chains.graph, chains.keeping().broadcast(mean.status.shape)
+    logs = jnp.where(jnp.isfinite(mean.log_times), mean.log_times, 0)
+    logs = logs[..., graph.pattern.sources] if graph.pattern else logs[..., None]
+    logs = jnp.broadcast_to(-logs, rates.shape) if rates.log is None else rates.log - logs
+    slowed = dataclasses.replace(chains, rates=Scaled(rates.factor, logs))
+    half_square, _, status = _until_stopped(slowed, targets, 1, backend)
+    finite = (half_square < jnp.finfo(chains.dtype).max / 2) & (mean.times < jnp.inf)
+    times = jnp.where(finite, mean.times, 0)
+    # A step lasts exactly 1, where a holding time of that mean has a variance of 1.
+    steps = jnp.where(jnp.broadcast_to(chains.is_one_step(), status.shape)[..., None], times, 0)
+    variance = jnp.maximum(2 * jnp.where(finite, half_square, 0) - times**2 - steps, 0)
+    variance = jnp.where(finite, variance, mean.times + jnp.inf)
+    return HittingTimes(mean.times, mean.log_times, jnp.maximum(mean.status, status), variance)
 
 
 def _read_chains(rates: Rates, log_rates: Rates, backend: str) -> Chains:

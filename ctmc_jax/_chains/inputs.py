@@ -112,10 +112,22 @@ class Chains:
         """Marks the one-step transition matrices, which do not say how long a step takes."""
         if not legal.has_loops(self.graph):
             return jnp.zeros((1,) * len(self.batch), bool)
+        return legal.Sums.of(self.graph, self._batch_last()).is_one_step()
+
+    def is_valid(self) -> Bool[Array, "*batch"]:
+        """Marks the chains whose rates a solve would accept."""
+        return legal.valid_rates(self.graph, self._batch_last())
+
+    def keeping(self, mask: Bool[Array, "..."] | bool = True) -> Self:
+        """The chains with no loops, and with only the rates where the mask holds."""
+        between = jnp.expand_dims(self.graph.between, range(len(self.batch)))
+        rates = legal.kept(self.broadcast(self.batch), between & mask)
+        return dataclasses.replace(self, rates=rates)
+
+    def _batch_last(self) -> Scaled:
         axes = range(self.graph.ndim)
         last = [axis - self.graph.ndim for axis in axes]
-        rates = jax.tree.map(lambda x: jnp.moveaxis(x, last, axes), self.broadcast(self.batch))
-        return legal.Sums.of(self.graph, rates).is_one_step()
+        return jax.tree.map(lambda x: jnp.moveaxis(x, last, axes), self.broadcast(self.batch))
 
     @property
     def batch(self) -> tuple[int, ...]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -78,12 +79,16 @@ def transient(
     if initial is None:
         check_size, advice = solve.check_dense, "Give initial, for the distribution from one start."
     chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice, timed=True)
-    if is_frame(initial):
-        initial, times = in_row_order({"initial": initial, "times": times}, ()).values()
-    start = chains.initial(initial)
-    moments = Scaled.of(as_array(times, "times")[..., None], chains.dtype)
+    start, moments = read_start_and_times(chains, initial, times)
     result = evolve(chains, start, moments, backend)
     return explained(result, chains, initial=start, times=moments)
+
+
+def read_start_and_times(chains: Chains, initial: Any, times: Any) -> tuple[Any, Scaled]:
+    """The start, if there is one, and the times as `[..., 1]`."""
+    if is_frame(initial):
+        initial, times = in_row_order({"initial": initial, "times": times}, ()).values()
+    return chains.initial(initial), Scaled.of(as_array(times, "times")[..., None], chains.dtype)
 
 
 @functools.partial(jax.jit, static_argnames="backend")

@@ -76,6 +76,31 @@ def test_float64_absorption_in_sets_and_its_gradient_through_panels():
     assert (gradient * direction).sum() == pytest.approx(slope, rel=1e-6)
 
 
+def test_the_variance_of_two_stages_of_a_trap_and_of_a_count_of_steps():
+    stages, trap = [[0, 2, 0], [0, 0, 4], [0, 0, 0]], [[0, 2, 0], [0, 0, 0], [0, 0, 0]]
+    steps = [[0.75, 0, 0.25], [0, 0, 1], [0, 0, 1]]  # geometric, and certain
+    rates = np.array([stages, trap, steps, -np.array(stages)])
+    result = cj.hitting_times(rates, targets=2, variance=True)
+    assert result.status.tolist() == [0, 0, 0, cj.Status.INVALID_INPUT]
+    expected = [[5 / 16, 1 / 16, 0], [np.inf, np.inf, 0], [12, 0, 0], [np.nan] * 3]
+    np.testing.assert_allclose(result.variance, expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("stages", [5, 1200])
+def test_the_variance_of_many_stages_and_its_gradient(stages):
+    logs, lower = np.random.default_rng(0).normal(size=stages).astype("f"), np.arange(stages)
+
+    def variance(logs):
+        edges = cj.EdgeList(lower, lower + 1, logs)
+        return cj.hitting_times(log_rates=edges, targets=stages, variance=True).variance[0]
+
+    value, gradient = jax.jit(jax.value_and_grad(variance))(logs)
+    each = np.exp(-2.0 * logs)
+    assert value == pytest.approx(each.sum(), rel=1e-5 + 3e-7 * stages)
+    squared_mean = np.sqrt(each).sum() ** 2
+    np.testing.assert_allclose(gradient, -2 * each, rtol=1e-5, atol=3e-7 * squared_mean)
+
+
 @pytest.mark.parametrize(
     ("targets", "message"),
     [([2], "names state 2"), ([0.0], "list of states"), ([True], "booleans")],
