@@ -91,7 +91,7 @@ def occupation_times(
     start, moments = read_start_and_times(chains, initial, times)
     kinds = {False, True}
     if is_concrete(moments.factor) and moments.factor.size:
-        kinds = set(np.isposinf(np.asarray(moments.factor)).flat)
+        kinds = set(np.isposinf(np.asarray(moments.factor)).ravel().tolist())
     result = _occupation_times(chains, start, moments, False in kinds, True in kinds, backend)
     return explained(result, chains, initial=start, times=moments, endless=True)
 
@@ -116,9 +116,8 @@ def _occupation_times(
     status = jnp.where(valid, status, int(Status.INVALID_INPUT))
     shown = status[..., None] != int(Status.INVALID_INPUT)
     pairs = (last.times, first.times), (last.log_times, first.log_times)
-    return OccupationTimes(
-        *(jnp.where(shown, jnp.where(endless, *pair), jnp.nan) for pair in pairs), status
-    )
+    values, logs = (jnp.where(shown, jnp.where(endless, *pair), jnp.nan) for pair in pairs)
+    return OccupationTimes(values, logs, status)
 
 
 def _up_to(chains: Chains, initial: Scaled, times: Scaled, backend: str) -> OccupationTimes:
@@ -176,7 +175,8 @@ def _for_ever(chains: Chains, initial: Scaled, backend: str) -> OccupationTimes:
     values = _scaled(probs[..., :-1], logs[..., :-1], -logs[..., -1:] - log_unit)
     endless = exits & (logs[..., :-1] > -jnp.inf)
     status = jnp.where(usable, status, int(Status.INVALID_INPUT))
-    return OccupationTimes(*(jnp.where(endless, jnp.inf, x) for x in values), status)
+    times, log_times = (jnp.where(endless, jnp.inf, x) for x in values)
+    return OccupationTimes(times, log_times, status)
 
 
 def _check(check_size: Callable, chains: Chains, backend: str) -> None:

@@ -103,9 +103,14 @@ def describe() -> str:
 
 
 def transient_is_dense(states: int, edges: int, times: int, starts: int) -> bool:
-    """Whether the kernel is to make a sparse chain dense, for so many times and starts of it."""
+    """Whether to make a sparse chain dense, for so many times and starts of it.
+
+    An accelerator has no other method, and the default device is a guess at what will run.
+    """
+    device = jax.config.jax_default_device or jax.default_backend()
     cheap = times * states**3 <= max(_CHEAP_TRANSIENT, _COST_OF_EDGE * starts * edges)
-    return states <= _MOST_STATES_ALWAYS_DENSE or (cheap and states <= MAX_DENSE_STATES)
+    cheap |= states <= _MOST_STATES_ALWAYS_DENSE
+    return states <= MAX_DENSE_STATES and (cheap or getattr(device, "platform", device) != "cpu")
 
 
 def read_backend(backend: str) -> str:

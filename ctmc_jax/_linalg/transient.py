@@ -55,7 +55,7 @@ def from_starts(
         (rates, initial, times.factor),
         batch_axes=len(times.shape) - 1,
         outputs=(by_state, by_state, jax.ShapeDtypeStruct((starts,), jnp.int32)),
-        cost=lambda: Cost((24 * size + 4 * starts) * size, plain_first=True),
+        cost=functools.partial(_cost, size, starts),
         kernel_orders=math.inf,
         backend=backend,
     )
@@ -89,12 +89,17 @@ def at_times(
         (rates, initial, moments),
         batch_axes=moments.ndim - 1,
         outputs=(by_state, by_state, jax.ShapeDtypeStruct((), jnp.int32)),
-        cost=lambda: Cost(2**30, plain_first=True),
+        cost=functools.partial(_cost, graph.size, times.shape[-1]),
         kernel_orders=math.inf,
         backend=backend,
     )
     status = jnp.where(legal, status[..., None], int(Status.INVALID_INPUT))
     return [*(jnp.where(legal[..., None], x, jnp.nan) for x in values), status]
+
+
+def _cost(size: int, distributions: int) -> Cost:
+    known = distributions if isinstance(distributions, int) else size
+    return Cost((24 * size + 4 * known) * size, plain_first=True)
 
 
 def _as_matrix(

@@ -9,7 +9,6 @@ from scipy.linalg import expm
 from scipy.stats import poisson
 
 import ctmc_jax as cj
-from ctmc_jax._linalg import executor
 
 
 def integral(rates, start, time):
@@ -64,7 +63,7 @@ def test_gradients_by_rates_start_and_time_down_to_a_rate_of_zero(backend):
     assert slope == pytest.approx(reference.slope(expected, 0, 1), rel=1e-4)
 
 
-@pytest.mark.skipif(not executor.expects_kernel(), reason="Only the kernel keeps a chain sparse.")
+@pytest.mark.kernel
 def test_a_long_counting_process_early_late_and_for_ever():
     counts, times = np.arange(2500), np.array([3, 2000, 1e6, np.inf])
     edges = cj.EdgeList(counts, counts + 1, jnp.ones(2500))

@@ -184,6 +184,7 @@ def test_three_orders_of_derivative_in_either_mode(transient, form):
         np.testing.assert_allclose(jax.jit(function)(point), expected, rtol=1e-4, atol=1e-5)
 
 
+@jax.default_device("cpu")
 def test_a_line_is_solved_sparse_unless_a_matrix_is_cheap():
     assert executor.transient_is_dense(50, edges=98, times=10_000, starts=1)
     assert executor.transient_is_dense(200, edges=398, times=1, starts=1)
@@ -191,7 +192,7 @@ def test_a_line_is_solved_sparse_unless_a_matrix_is_cheap():
     assert executor.transient_is_dense(300, edges=80_000, times=1, starts=300)
 
 
-@pytest.mark.skipif(not executor.may_use_kernel(), reason="Only the kernel keeps a chain sparse.")
+@pytest.mark.kernel
 def test_a_chain_that_stays_sparse_has_a_second_derivative():
     counts, times = np.arange(99), np.linspace(1, 3, 21, dtype=np.float32)
 

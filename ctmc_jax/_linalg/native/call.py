@@ -29,9 +29,6 @@ class Role:
     first: int = 0
 
 
-# Some arrays, each after its role.
-Held = Sequence[tuple[Role, Any]]
-
 RATES, WEIGHTS, INITIAL = (
     Scaled(Role(Field[factor]), Role(Field[log]))
     for factor, log in [("VALUES", "LOGS"), ("WEIGHTS", "LOG_WEIGHTS"), ("INITIAL", "LOG_INITIAL")]
@@ -83,12 +80,9 @@ class Routine:
         wanted: dict[Key, jax.ShapeDtypeStruct],
     ) -> list[Array]:
         """One call of the kernel, as `System.run`."""
-        given, results = (
-            [(Role(key) if isinstance(key, Field) else roles[key], x) for key, x in each.items()]
-            for each in (linear, wanted)
-        )
-        values = list(zip(roles, inputs, strict=True))
-        return kernel(self.name, self.plan, mode, values, given, results)
+        others = [Role(key) if isinstance(key, Field) else roles[key] for key in (*linear, *wanted)]
+        operands = [*inputs, *linear.values()]
+        return kernel(self.name, self.plan, mode, (roles, others), operands, list(wanted.values()))
 
 
 def roles_of(inputs: PyTree, roles: PyTree) -> list[Role]:
@@ -100,14 +94,15 @@ def roles_of(inputs: PyTree, roles: PyTree) -> list[Role]:
 
 
 def kernel(
-    name: str, plan: IndexTable, mode: Mode, values: Held, linear: Held, results: Held
+    name: str,
+    plan: IndexTable,
+    mode: Mode,
+    roles: tuple[Sequence[Role], Sequence[Role]],
+    operands: Sequence[Array],
+    results: Sequence[jax.ShapeDtypeStruct],
 ) -> list[Array]:
-    """Calls a routine. Only the shapes of the `results` matter. See handlers.cc."""
-    described = [(role.field.value, False, role.first) for role, _ in values]
-    described += [
-        (role.field.value, mode != Mode.VALUE, role.first) for role, _ in (*linear, *results)
-    ]
-    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for _, x in results]
+    """Calls a routine, given the roles of its inputs and then of the rest. See handlers.cc."""
+    described = [(role.field.value, False, role.first) for role in roles[0]]
+    described += [(role.field.value, mode != Mode.VALUE, role.first) for role in roles[1]]
     attributes = {"mode": np.int64(mode), "roles": np.array(described, np.int64).ravel()}
-    operands = (array for _, array in (*values, *linear))
-    return list(jax.ffi.ffi_call(library.target(name), shapes)(plan, *operands, **attributes))
+    return list(jax.ffi.ffi_call(library.target(name), results)(plan, *operands, **attributes))

@@ -1,6 +1,7 @@
 """The kernel's routine for the transients of a chain that is held as a matrix."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -34,16 +35,19 @@ def _run(
     plan: IndexTable, roles: Sequence[Role], shapes: Sequence, jet: Jet, cotangents: Sequence[Array]
 ) -> list[Array]:
     """A direction lies in its input's field, after the input and the earlier directions."""
-    values = [
-        (Role(role.field, index * math.prod(array.shape[1:])), array)
+    held = [
+        Role(role.field, index * math.prod(array.shape[1:]))
         for index, arrays in enumerate(jet)
         for role, array in zip(roles, arrays, strict=True)
     ]
-    if not cotangents:
-        outputs = list(zip(_OUTPUTS, shapes, strict=True))
-        return call.kernel("chain", plan, Mode.VALUE, values, [], outputs[: 2 if jet[1:] else 3])
-    given = list(zip(_OUTPUTS, cotangents, strict=False))
-    return call.kernel("chain", plan, Mode.VJP, values, given, values[: len(roles)])
+    operands = [*itertools.chain(*jet), *cotangents]
+    if cotangents:
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jet[0]]
+        mode, others = Mode.VJP, [*_OUTPUTS[:2], *roles]
+    else:
+        shapes = shapes[:2] if jet[1:] else shapes
+        mode, others = Mode.VALUE, list(_OUTPUTS[: len(shapes)])
+    return call.kernel("chain", plan, mode, (held, others), operands, shapes)
 
 
 def _plan(graph: Graph, starts: int) -> IndexTable:

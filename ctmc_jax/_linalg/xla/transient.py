@@ -58,7 +58,7 @@ def _run(
     (rates, rate_units), (start, start_units), (time, _) = (
         jets.of_scaled(number, [_widened(kept(each, mask)) for each in input_jet])
         for input_jet, mask in zip(
-            zip(*given, strict=True), (between, True, valid[None]), strict=True
+            zip(*given, strict=True), (between, jnp.array(True), valid[None]), strict=True
         )
     )
     time, matrix = time[:, None], _as_matrix(graph, rates)
