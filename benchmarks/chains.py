@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -213,39 +214,68 @@ def _expm_loop(rates: np.ndarray) -> np.ndarray:
     return np.array([scipy.linalg.expm(each)[0] for each in _generators(rates)])
 
 
-def _solve_loop(rates: np.ndarray) -> np.ndarray:
-    right = -np.ones(rates.shape[-1] - 1)
-    return np.array([scipy.linalg.solve(each[1:, 1:], right) for each in _generators(rates)])
+def _transient(rates: Array) -> Array:
+    return cj.transient(rates, initial=np.eye(rates.shape[-1])[0], times=1.0).probs
 
 
-def _solve_batch(rates: np.ndarray) -> np.ndarray:
-    return np.linalg.solve(_generators(rates)[:, 1:, 1:], -np.ones(rates.shape[-1] - 1))
+def _jax_expm(rates: Array) -> Array:
+    generators = rates - rates.sum(2, keepdims=True) * jnp.eye(rates.shape[-1])
+    return jax.scipy.linalg.expm(generators)[:, 0]
 
 
-def _time_cases(quick: bool) -> list[Case]:
-    def transient(rates: Array) -> Array:
-        return cj.transient(rates, initial=np.eye(16)[0], times=1.0).probs
+def _near_start(states: int, rates: Array) -> Array:
+    """The first ten states of a line, at the times from 1 to 20."""
+    edges, start = _line(states).with_values(rates[0]), np.eye(1, states)[0]
+    return cj.transient(edges, initial=start, times=np.arange(21.0)).probs[1:, :10].reshape(1, -1)
 
-    def hitting_times(rates: Array) -> Array:
-        return cj.hitting_times(rates, targets=0).times[:, 1:]
 
-    inputs = functools.partial(_dense, 100 if quick else 10_000, 16)
-    batched = Contender("NumPy, batched", _solve_batch, "host")
-    jobs = [(transient, _expm_loop, []), (hitting_times, _solve_loop, [batched])]
-    return [
-        Case(
-            ours.__name__,
-            inputs,
-            [
-                Contender(OURS, ours, answer="checked"),
-                Contender("SciPy loop", loop, "host", rows=1000),
-                *others,
-            ],
-            loop,
-            scales=(0,),
-        )
-        for ours, loop, others in jobs
+def _near_start_by_scipy(states: int, rates: np.ndarray) -> np.ndarray:
+    inflows = _inflows(_line(states), rates)
+    generator = inflows - scipy.sparse.diags_array(inflows.sum(0))
+    probs = scipy.sparse.linalg.expm_multiply(generator, np.eye(1, states)[0], 0, 20, 21)
+    return probs[1:, :10].reshape(1, -1)
+
+
+def _transient_cases(quick: bool) -> list[Case]:
+    contenders = [
+        Contender(OURS, _transient, gradient=not quick, answer="checked"),
+        *[Contender("jax.scipy.linalg.expm", _jax_expm, gradient=True)] * (not quick),
     ]
+    dense = [
+        Case(
+            f"{states} states",
+            functools.partial(_dense, 1024, states),
+            contenders,
+            _expm_loop,
+            scales=(0,),
+            size=states,
+            repeats=3,
+        )
+        for states in ([4] if quick else [4, 16, 64])
+    ]
+    lines = [
+        Case(
+            f"a line of {states:,}, at 21 times",
+            functools.partial(lambda edges, _: np.ones((1, edges), np.float32), 2 * states - 2),
+            [
+                Contender(OURS, functools.partial(_near_start, states), answer="checked"),
+                Contender("SciPy expm_multiply", peer, "host"),
+            ],
+            peer,
+            size=states,
+            repeats=3,
+        )
+        for states in ([300] if quick else [300, 1000, 3000])
+        for peer in [functools.partial(_near_start_by_scipy, states)]
+    ]
+    return dense + lines
+
+
+def _transient_tables(results: Sequence[Result]) -> dict[str, Table]:
+    return {
+        "transient": display.speeds("Transients of dense batches, and of one sparse line", results),
+        "transient-errors": display.errors("Their errors", results),
+    }
 
 
 def _timed(name: str, title: str, cases: Callable[[bool], list[Case]]) -> Group:
@@ -256,5 +286,5 @@ GROUPS = [
     Group("solvers-accuracy", _accuracy_cases, _accuracy_tables),
     _timed("solvers-speed", "Each solver on mild dense chains", _speed_cases),
     _timed("sparse", "One large sparse chain", _sparse_cases),
-    _timed("over-time", "10,000 chains of 16 states", _time_cases),
+    Group("transient", _transient_cases, _transient_tables),
 ]
