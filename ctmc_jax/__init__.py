@@ -9,6 +9,7 @@ from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.solution import Solution
 from ctmc_jax._chains.stationary import stationary
 from ctmc_jax._chains.transient import transient
+from ctmc_jax._ensemble.columns import REST
 from ctmc_jax._ensemble.combine import Combination, combine
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.evaluation.comparing import Comparison, compare
@@ -23,6 +24,7 @@ from ctmc_jax._report.plots import plot_coverage, plot_explanation
 from ctmc_jax._report.table import Table
 
 __all__ = [
+    "REST",
     "Combination",
     "Comparison",
     "Coverage",

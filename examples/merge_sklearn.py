@@ -3,21 +3,27 @@ Merge saved scikit-learn models
 ===============================
 
 Five teams have each saved a model that knows four of the ten digits. We merge the models into one
-classifier, with no retraining, and ask which of them decided a hard case.
+classifier, with no retraining, and ask which of them decided a hard case. Then we wrap the merge as
+an estimator, for `Pipeline` and `GridSearchCV`.
 
 The handwritten digits are by Alpaydin and Kaynak (UCI Machine Learning Repository, CC BY 4.0).
 """
 
 import tempfile
 from pathlib import Path
+from typing import Any, Self
 
 import matplotlib.pyplot as plt
 import numpy as np
 import skops.io
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.datasets import load_digits
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.frozen import FrozenEstimator
 from sklearn.linear_model import LogisticRegression
-from sklearn.model_selection import train_test_split
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 import ctmc_jax as cj
 
@@ -94,6 +100,52 @@ plt.figure(figure)  # Before matplotlib 3.11, use figure.savefig instead.
 plt.show()
 
 # %%
+# As an estimator
+# ---------------
+# This class goes wherever scikit-learn takes a classifier. A search clones its estimator, which
+# would forget the models' training, so each is wrapped in `FrozenEstimator`. Search on rows that
+# the models were not trained on: here half of the test images, with the other half to score on.
+
+
+class MergedClassifier(ClassifierMixin, BaseEstimator):
+    """Merges fitted classifiers. It learns nothing itself."""
+
+    def __init__(self, models: list, rule: str = "ctmc", temperature: float = 1.0) -> None:
+        self.models = models
+        self.rule = rule
+        self.temperature = temperature
+
+    def fit(self, x: Any, y: Any = None) -> Self:
+        """Finds the classes."""
+        self.coverage_ = cj.Coverage([model.classes_ for model in self.models])
+        self.classes_ = np.array(self.coverage_.classes)
+        return self
+
+    def predict_proba(self, x: Any) -> np.ndarray:
+        """The merged probabilities, in the order of `classes_`."""
+        probs = [model.predict_proba(x) for model in self.models]
+        merged = cj.combine(
+            self.coverage_, probs=probs, rule=self.rule, temperature=self.temperature
+        )
+        return np.asarray(merged.check().probs)
+
+    def predict(self, x: Any) -> np.ndarray:
+        """The most probable class."""
+        return self.classes_[self.predict_proba(x).argmax(axis=1)]
+
+
+merger = MergedClassifier([FrozenEstimator(model) for model in models.values()])
+pipeline = Pipeline([("scale", FunctionTransformer(lambda pixels: pixels / 16)), ("merge", merger)])
+grid = {"merge__rule": ["ctmc", "m-mean"], "merge__temperature": [0.5, 1.0, 2.0]}
+
+x_search, x_score, y_search, y_score = train_test_split(
+    16 * x_test, y_test, test_size=0.5, random_state=0
+)
+search = GridSearchCV(pipeline, grid, scoring="neg_log_loss", cv=3).fit(x_search, y_search)
+accuracy = search.best_estimator_.score(x_score, y_score)
+print(f"{search.best_params_} gets {accuracy:.1%} right")
+
+# %%
 # Check
 # -----
 # The explained answer must balance the chain that defines it, in which each model moves probability
@@ -106,3 +158,4 @@ answer = np.asarray(explanation.contributions.sum(axis=0))
 
 assert np.allclose(answer @ rates, answer * rates.sum(axis=1), atol=1e-5)
 assert comparison.scores["ctmc"].top1_error < 0.1
+assert accuracy > 0.9

@@ -36,9 +36,10 @@ def interface():
     for prefix, module in (("cj", cj), ("nn", nn)):
         for name in module.__all__:
             value, name = getattr(module, name), f"{prefix}.{name}"
-            yield from (
-                members(name, value) if inspect.isclass(value) else [f"{name}{signature(value)}"]
-            )
+            if inspect.isclass(value):
+                yield from members(name, value)
+            else:
+                yield f"{name}{signature(value) if callable(value) else ''}"
     for name, command in typer.main.get_command(app).commands.items():
         yield from (f"ctmc-jax {name} {flag}" for each in command.params for flag in each.opts)
 

@@ -38,6 +38,17 @@ Ids = Annotated[
 Distinct = Annotated[
     list[str] | None, Option(metavar="CLASS", help="A class that looks like another, or like none.")
 ]
+Sets = Annotated[
+    list[str] | None,
+    Option("--set", metavar="dog=pug,collie", help="A column that stands for several classes."),
+]
+Rests = Annotated[
+    list[str] | None,
+    Option("--rest", metavar="NAME", help="A column for every class that its file leaves out."),
+]
+Classes = Annotated[
+    list[str] | None, Option("--class", metavar="NAME", help="A class that only a rest covers.")
+]
 EmptyUncovered = Annotated[
     bool, Option("--empty-uncovered", help="An empty cell is a class that its row does not cover.")
 ]
@@ -52,6 +63,9 @@ def combine(
     logits: Logits = None,
     ids: Ids = None,
     distinct: Distinct = None,
+    sets: Sets = None,
+    rests: Rests = None,
+    classes: Classes = None,
     empty_uncovered: EmptyUncovered = False,
     output: Annotated[
         Path | None,
@@ -75,8 +89,12 @@ def combine(
     from ctmc_jax._cli.files import open_files
     from ctmc_jax._cli.problems import Problems
     from ctmc_jax._cli.results import ResultTable
+    from ctmc_jax._cli.sets import SetFlags
 
-    with open_files(files, logits, ids, distinct, empty_uncovered, output=output) as opened:
+    flags = SetFlags(sets, rests, classes)
+    with open_files(
+        files, logits, ids, distinct, empty_uncovered, output=output, sets=flags
+    ) as opened:
         order = opened.names
         if weights and len(files or []) < len(order):  # The parser forgets where --logits stood.
             words = [str(Path(word.removeprefix("--logits="))) for word in context.obj]
@@ -107,6 +125,9 @@ def fit(
     logits: Logits = None,
     ids: Ids = None,
     distinct: Distinct = None,
+    sets: Sets = None,
+    rests: Rests = None,
+    classes: Classes = None,
     empty_uncovered: EmptyUncovered = False,
     labels: Labels,
     output: Annotated[
@@ -125,8 +146,12 @@ def fit(
 ) -> None:
     """Learn each classifier's weight and temperature from validation outputs."""
     from ctmc_jax._cli.files import open_files
+    from ctmc_jax._cli.sets import SetFlags
 
-    with open_files(files, logits, ids, distinct, empty_uncovered, labels, output) as opened:
+    flags = SetFlags(sets, rests, classes)
+    with open_files(
+        files, logits, ids, distinct, empty_uncovered, labels, output, sets=flags
+    ) as opened:
         _check_rules([rule], opened)
         labelled = _read_labelled(opened, rule)
     options: dict[str, Any] = {"bias": bias, "stack": stack, "regularisation": regularisation}
@@ -157,6 +182,9 @@ def compare(
     logits: Logits = None,
     ids: Ids = None,
     distinct: Distinct = None,
+    sets: Sets = None,
+    rests: Rests = None,
+    classes: Classes = None,
     empty_uncovered: EmptyUncovered = False,
     labels: Labels,
     rule: Annotated[
@@ -167,9 +195,11 @@ def compare(
 ) -> None:
     """Score every rule on labelled outputs, with paired bootstrap intervals."""
     from ctmc_jax._cli.files import open_files
+    from ctmc_jax._cli.sets import SetFlags
 
     rules = list(dict.fromkeys(rule or RULES))
-    with open_files(files, logits, ids, distinct, empty_uncovered, labels) as opened:
+    flags = SetFlags(sets, rests, classes)
+    with open_files(files, logits, ids, distinct, empty_uncovered, labels, sets=flags) as opened:
         fit = _load_fit(fitted, opened) if fitted else None
         _check_rules([*rules, fit.rule] if fit else rules, opened)
         labelled = _read_labelled(opened, rules[0])

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,12 +9,12 @@ from pathlib import Path
 from ctmc_jax import Coverage
 from ctmc_jax._cli import parquet
 from ctmc_jax._cli.archive import ArchiveFile
-from ctmc_jax._cli.classes import class_order
 from ctmc_jax._cli.classifier import store_logits
 from ctmc_jax._cli.delimited import DelimitedFile
 from ctmc_jax._cli.messages import InputError, listed, quoted
 from ctmc_jax._cli.outputs import AlignedOutputs, Labelled
 from ctmc_jax._cli.samples import Samples
+from ctmc_jax._cli.sets import SetFlags
 from ctmc_jax._cli.source import LABEL_NAMES, OutputFile, Source, tidy
 from ctmc_jax._cli.spellings import check_spellings, merge_spellings
 from ctmc_jax._cli.strays import classes_of
@@ -39,13 +38,15 @@ class Files:
             return
 
         def described(part: tuple) -> str:
-            owned = zip(self.names, self.coverage.domains, strict=True)
-            return f"{listed(part)} (in {', '.join(n for n, own in owned if own[0] in part)})"
+            firsts = (self.coverage.classes[own[0]] for own in self.coverage._indices)
+            owned = zip(self.names, firsts, strict=True)
+            return f"{listed(part)} (in {', '.join(n for n, first in owned if first in part)})"
 
         raise InputError(
             f"The coverage is disconnected: no chain of shared classes links {described(parts[0])} "
             f"to {described(parts[1])}, so nothing weighs one side against the other. Check the "
-            "spelling of the classes, add a classifier that overlaps both, or use --rule m-mean."
+            "spelling of the classes, add a classifier that overlaps both, or use --rule m-mean. "
+            "If a column stands for several classes, say so with --set or --rest."
         )
 
     def read(self) -> AlignedOutputs:
@@ -73,6 +74,7 @@ def open_files(
     empty_uncovered: bool = False,
     labels: Path | None = None,
     output: Path | None = None,
+    sets: SetFlags | None = None,
 ) -> Iterator[Files]:
     """`files`, and then any of `logits` that are not among them, with a scratch folder."""
     files, logits, distinct = files or [], logits or [], list(map(tidy, distinct or []))
@@ -97,8 +99,7 @@ def open_files(
             OutputFile(*own, empty_uncovered, distinct)
             for own in zip(sources, columns, are_logits, strict=True)
         ]
-        classes = sorted(set(itertools.chain(*columns)), key=class_order)
-        coverage = Coverage([sorted(own, key=class_order) for own in columns], classes)
+        coverage = (sets or SetFlags()).coverage(names, columns, distinct)
         yield Files(outputs, names, coverage, scratch, truth, distinct)
 
 

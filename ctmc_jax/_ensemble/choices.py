@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from ctmc_jax._ensemble.columns import listed_classes
 from ctmc_jax._ensemble.coverage import Coverage
 
 
@@ -31,7 +32,7 @@ def check_columns(coverage: Coverage, parts: list[Any]) -> None:
     each = [part[..., i] for part in parts for i in range(part.shape[-1])]
     for k, (picks, domain) in enumerate(zip(each, coverage.domains, strict=True)):
         strays = picks[(picks < 0) | (picks >= len(domain))]
-        if strays.size and np.isin(picks, domain).all():
+        if strays.size and np.isin(picks, listed_classes(domain)).all():
             raise ValueError(
                 f"choices[{k}] holds {strays[0]}, which is a class of classifier {k} and not one "
                 f"of its columns. Pass coverage.encode(labels, classifier={k})."

@@ -15,6 +15,7 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import with_rows
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.rules import RULES, Rule
+from ctmc_jax._ensemble.sets.sharing import merge_sets
 from ctmc_jax._linalg import read_backend
 
 Outputs = ArrayLike | Sequence[ArrayLike]
@@ -108,6 +109,11 @@ def combine(
     0 to a class that any active classifier rules out, as the products do, and fits the other
     classes without it. In float32, a logit 8,192 below its classifier's top rules its class out.
 
+    A column that stands for a set of classes, or for `REST`, is first shared among its classes in
+    the proportions that the other columns imply. Every rule then sees those shares, so `vote` and
+    `trace` take the top class after sharing. What no classifier splits is shared by `initial`, and
+    is `NOT_UNIQUE`. A column that is not `covered` is left out whole, and does not join the rest.
+
     Give exactly one of `logits`, `probs` and `choices`, as a list with an array for each classifier
     or as one array that joins them on the last axis. Leading axes are the batch, and broadcast, but
     to no more rows than the largest output has. A pandas frame's rows and columns are matched by
@@ -124,7 +130,7 @@ def combine(
         log_weights: The logarithms of the weights, instead.
         temperature: `[..., K]` or a scalar, positive. It divides each classifier's logits.
         initial: `[..., M]`, the start distribution, uniform by default. It matters only where the
-            chain has several closed classes.
+            chain has several closed classes, or nothing splits a set.
         backend: What solves the chain: `"native"`, a compiled kernel for CPUs, or `"xla"`, which
             runs anywhere. `"auto"` is the kernel where it can run. A named one never falls back,
             except that XLA always differentiates the vote, the means and the products.
@@ -173,7 +179,8 @@ def combine_inputs(inputs: Inputs, rule: str, backend: str = "auto") -> Combinat
         raise ValueError(
             f"The coverage falls into {len(parts)} parts: no chain of classifiers links class "
             f"{parts[0][0]!r} to class {parts[1][0]!r}, so the {rule} rule cannot weigh them. Add "
-            "a classifier that overlaps both, or give `initial` to fix their masses."
+            "a classifier that overlaps both. A coarse one will do: write a column that stands for "
+            'several classes as a set, such as {"pug", "collie"}, and an "other" column as cj.REST.'
         )
     result = _combine(inputs, RULES[rule], backend)
     return with_causes(result, inputs, functools.partial(diagnosis.cause_of, inputs, rule))
@@ -181,5 +188,8 @@ def combine_inputs(inputs: Inputs, rule: str, backend: str = "auto") -> Combinat
 
 @functools.partial(jax.jit, static_argnames=("rule", "backend"))
 def _combine(inputs: Inputs, rule: Rule, backend: str) -> Combination:
-    merged = rule.merge(inputs.layout, inputs.evidence(), rule.hard, backend)
+    if inputs.coverage._has_sets:
+        merged = merge_sets(inputs, rule, backend)
+    else:
+        merged = rule.merge(inputs.layout, inputs.evidence(), rule.hard, backend)
     return Combination(*merged, classes=inputs.coverage.classes)

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -14,6 +14,7 @@ from jaxtyping import Int
 
 from ctmc_jax._base.labels import abridged, is_frame, labels_of
 from ctmc_jax._base.rows import keeping_rows
+from ctmc_jax._ensemble.columns import REST, ClassSet, Column, clashing_catch_all, listed_classes
 from ctmc_jax._ensemble.indices import LEFT_OUT, UNKNOWN, Label, class_index
 from ctmc_jax._ensemble.names import as_indices
 
@@ -28,13 +29,19 @@ class Coverage:
 
     The classes of one classifier are its *domain*. A coverage is immutable and hashable, and passes
     through `jax.jit` as an argument. It holds at most 50,000 classifiers, with 10 million output
-    columns between them.
+    columns between them, counting each class of a set.
+
+    A column may stand for a `set` of classes, or be `REST`: every class that the classifier's other
+    columns leave out. A classifier's columns never overlap. A name such as `"other"` or `"O"` is
+    refused if two classifiers have it beside different columns. Write `REST` for it, or `{"other"}`
+    if it is one class.
 
     Args:
         domains: For each classifier, its classes (integers or strings) in the order of its
             output columns. A whole float counts as an integer. A mapping from class to column or
             from column to class, such as a model's `label2id` or `id2label`, serves too.
-        classes: The order of the combined output. By default, the sorted union of the domains.
+        classes: The order of the combined output. By default, the sorted union of the domains. It
+            may add classes that only a `REST` covers.
 
     Example:
         >>> import ctmc_jax as cj
@@ -43,25 +50,44 @@ class Coverage:
         ('cat', 'dog', 'fox', 'owl')
         >>> coverage.num_classifiers, coverage.num_classes
         (2, 4)
+        >>> cj.Coverage([["cat", {"pug", "collie"}], ["pug", cj.REST]]).classes
+        ('cat', 'collie', 'pug')
     """
 
-    domains: tuple[tuple[Label, ...], ...]
+    domains: tuple[tuple[Any, ...], ...]
     classes: tuple[Label, ...]
 
     def __init__(
-        self, domains: Iterable[Iterable[Label]], classes: Iterable[Label] | None = None
+        self, domains: Iterable[Iterable[Any]], classes: Iterable[Label] | None = None
     ) -> None:
         known = _read_domains(domains)
-        covered = dict.fromkeys(itertools.chain.from_iterable(known))
-        if len({type(label) for label in covered}) > 1:
+        listed = list(map(listed_classes, known))
+        covered = dict.fromkeys(itertools.chain.from_iterable(listed))
+        ordered = () if classes is None else _read_labels(classes, "classes")
+        rests = [k for k, domain in enumerate(known) if REST in domain]
+        if len({type(label) for label in itertools.chain(covered, ordered if rests else ())}) > 1:
             raise TypeError("The domains mix integers and strings. Use one kind of class label.")
-        ordered = tuple(sorted(covered)) if classes is None else _read_labels(classes, "classes")
-        if uncovered := [label for label in ordered if label not in covered]:
+        ordered = ordered or tuple(sorted(covered))
+        if not rests and (uncovered := [label for label in ordered if label not in covered]):
             raise ValueError(f"No classifier covers class {uncovered[0]!r}.")
         if unlisted := covered.keys() - set(ordered):
             label = min(unlisted)
-            owner = next(k for k, domain in enumerate(known) if label in domain)
+            owner = next(k for k, own in enumerate(listed) if label in own)
             raise ValueError(f"Classifier {owner} covers {label!r}, which is not in classes.")
+        if full := [k for k in rests if len(listed[k]) == len(ordered)]:
+            raise ValueError(
+                f"The REST of classifier {full[0]} is empty, since its other columns hold every "
+                "class. Add a class for it to `classes`."
+            )
+        _check_size(0, sum(map(len, listed)) + sum(len(ordered) - len(listed[k]) for k in rests))
+        if clash := clashing_catch_all(known):
+            name, first, second = clash
+            raise ValueError(
+                f"Classifiers {first} and {second} both have a column {name!r}, beside different "
+                'classes. If it means "none of my other columns", write cj.REST in its place, and '
+                f"list {name!r} in `classes` if a sample may be of no named class. If it is one "
+                f"class, the same in both, write {{{name!r}}}."
+            )
         object.__setattr__(self, "domains", known)
         object.__setattr__(self, "classes", ordered)
 
@@ -109,7 +135,10 @@ class Coverage:
             _check_size(int(classes) * (int(classes) - 1) // 2, 0)
             classes = range(classes)
         labels = _read_labels(classes, "classes")
-        return cls(itertools.combinations(labels, 2), labels)
+        pairs: list[tuple[Column, ...]] = list(itertools.combinations(labels, 2))
+        while clash := clashing_catch_all(pairs):
+            pairs = [tuple(ClassSet([x]) if x == clash[0] else x for x in pair) for pair in pairs]
+        return cls(pairs, labels)
 
     @property
     def num_classes(self) -> int:
@@ -158,21 +187,21 @@ class Coverage:
         """
         return Coverage((self.domains[self._classifier(k)] for k in ks), self.classes)
 
-    def extend(self, domains: Iterable[Iterable[Label]]) -> "Coverage":
+    def extend(self, domains: Iterable[Iterable[Any]]) -> "Coverage":
         """Returns a coverage with more classifiers.
 
         Args:
             domains: The classes of each added classifier. New classes go last, so the old classes
-                keep their indices.
+                keep their indices. They join each `REST`.
 
         Example:
             >>> import ctmc_jax as cj
             >>> cj.Coverage([["dog", "fox"]]).extend([["cat", "dog"]]).classes
             ('dog', 'fox', 'cat')
         """
-        both = Coverage([*self.domains, *domains])
-        added = [label for label in both.classes if label not in self._index]
-        return Coverage(both.domains, [*self.classes, *added])
+        both = _read_domains([*self.domains, *domains])
+        added = {x for domain in both for x in listed_classes(domain)} - self._index.keys()
+        return Coverage(both, [*self.classes, *sorted(added, key=lambda x: (type(x) is str, x))])
 
     def encode(self, labels: Any, classifier: int | None = None) -> Int[np.ndarray, "..."]:
         """Converts class labels to indices into `classes`. It cannot be called under `jit`.
@@ -189,7 +218,7 @@ class Coverage:
             labels: A label, or an array or list of them. The indices of a series are still matched
                 to frames by its row labels, until they are sliced or enter `jit`.
             classifier: If given, the indices are that classifier's columns instead, with −1 for a
-                class that it does not know.
+                class that it does not know. A class in a set or the rest gives that column.
 
         Example:
             >>> import ctmc_jax as cj
@@ -203,9 +232,9 @@ class Coverage:
         indices = index.encode(labels)
         if classifier is None:
             return keeping_rows(indices.astype(index.dtype), labels)
-        own = self._indices[self._classifier(classifier)]
+        own, places = self._entries[self._classifier(classifier)]
         columns = np.full(self.num_classes + 2, LEFT_OUT, np.int32)  # with places for −1 and −2
-        columns[own] = np.arange(len(own))
+        columns[own] = places
         return keeping_rows(np.asarray(columns[indices]), labels)
 
     def decode(self, indices: Any, classifier: int | None = None) -> Any:
@@ -256,11 +285,28 @@ class Coverage:
         return {label: i for i, label in enumerate(self.classes)}
 
     @functools.cached_property
+    def _entries(self) -> tuple[tuple[Int[np.ndarray, " _"], Int[np.ndarray, " _"]], ...]:
+        """For each classifier, the indices of its classes and their columns, column by column."""
+
+        def entries(domain: tuple[Column, ...]) -> tuple[np.ndarray, np.ndarray]:
+            indices = np.array([self._index[x] for x in listed_classes(domain)], np.int32)
+            sizes = [len(x) if isinstance(x, ClassSet) else int(x is not REST) for x in domain]
+            if REST in domain:
+                rest, column = np.setdiff1d(range(self.num_classes), indices), domain.index(REST)
+                indices, sizes[column] = np.insert(indices, sum(sizes[:column]), rest), len(rest)
+            return indices, np.repeat(np.arange(len(domain), dtype=np.int32), sizes)
+
+        return tuple(map(entries, self.domains))
+
+    @functools.cached_property
     def _indices(self) -> tuple[Int[np.ndarray, " _"], ...]:
-        """Each domain as indices of `classes`."""
-        return tuple(
-            np.array([self._index[label] for label in domain], np.int32) for domain in self.domains
-        )
+        """Each classifier's classes, as indices of `classes`."""
+        return tuple(indices for indices, _ in self._entries)
+
+    @functools.cached_property
+    def _has_sets(self) -> bool:
+        """Whether any column stands for several classes."""
+        return sum(map(len, self._indices)) > sum(map(len, self.domains))
 
     def _classifier(self, k: int) -> int:
         if isinstance(k, bool | np.bool_) or not 0 <= k < self.num_classifiers:
@@ -270,10 +316,11 @@ class Coverage:
         return k
 
 
-def _read_domains(domains: Iterable[Iterable[Label]]) -> tuple[tuple[Label, ...], ...]:
+def _read_domains(domains: Iterable[Iterable[Any]]) -> tuple[tuple[Column, ...], ...]:
     known, columns = [], 0
     for k, domain in enumerate(domains):
-        known.append(_read_labels(domain, f"domains[{k}]"))
+        known.append(_read_list(domain, f"domains[{k}]", _read_column))
+        _check_distinct(listed_classes(known[-1]), f"domains[{k}]")
         columns += len(known[-1])
         _check_size(len(known), columns)
     if not known:
@@ -282,6 +329,10 @@ def _read_domains(domains: Iterable[Iterable[Label]]) -> tuple[tuple[Label, ...]
 
 
 def _read_labels(given: Any, name: str) -> tuple[Label, ...]:
+    return _read_list(given, name, _read_label)
+
+
+def _read_list(given: Any, name: str, read: Callable[[Any, str], Any]) -> tuple:
     if (keys := labels_of(given)) and not is_frame(given):
         given = _read_series(list(keys), given.tolist(), name)
     if isinstance(given, Mapping):
@@ -290,13 +341,17 @@ def _read_labels(given: Any, name: str) -> tuple[Label, ...]:
         given = given.tolist()
     if isinstance(given, str | bytes | set | frozenset) or not isinstance(given, Iterable):
         raise TypeError(f"{name} must list classes in order, but is a {type(given).__name__}.")
-    labels = tuple(_read_label(label, name) for label in itertools.islice(given, MAX_COLUMNS + 1))
+    labels = tuple(read(label, name) for label in itertools.islice(given, MAX_COLUMNS + 1))
     if not labels:
         raise ValueError(f"{name} is empty, but must hold at least one class.")
+    _check_distinct(labels, name)
+    return labels
+
+
+def _check_distinct(labels: list | tuple, name: str) -> None:
     if len(set(labels)) < len(labels):
         [(repeated, _)] = collections.Counter(labels).most_common(1)
         raise ValueError(f"{name} lists class {repeated!r} more than once.")
-    return labels
 
 
 def _read_series(keys: list, values: list, name: str) -> list | dict:
@@ -311,9 +366,9 @@ def _read_series(keys: list, values: list, name: str) -> list | dict:
     return values
 
 
-def _read_mapping(given: Mapping, name: str) -> list[Label]:
+def _read_mapping(given: Mapping, name: str) -> list[Column]:
     """The classes in the order of their columns, whichever side of the mapping numbers those."""
-    keys, values = ([_read_label(x, name) for x in side] for side in (given, given.values()))
+    keys, values = ([_read_column(x, name) for x in side] for side in (given, given.values()))
     # In JSON the keys of `id2label` are strings, so numerals are tried where no side has integers.
     positions = range(len(keys))
     for columns in positions, list(map(str, positions)):
@@ -333,6 +388,19 @@ def _read_mapping(given: Mapping, name: str) -> list[Label]:
         f"{name} is a mapping, so its keys or its values must number the columns 0 to "
         f"{len(keys) - 1}, but it maps {abridged(keys)} to {abridged(values)}."
     )
+
+
+def _read_column(column: Any, name: str) -> Column:
+    if isinstance(column, set | frozenset):
+        if not column:
+            raise ValueError(f"{name} holds an empty set, but a column needs at least one class.")
+        return ClassSet(_read_label(label, f"a set in {name}") for label in column)
+    if isinstance(column, list | tuple | range):
+        raise TypeError(
+            f"{name} holds {column!r}, but a class must be a whole number or a string. For a "
+            "column that stands for several classes, give a set."
+        )
+    return REST if column is REST else _read_label(column, name)
 
 
 def _read_label(label: Any, name: str) -> Label:

@@ -1,5 +1,6 @@
 """Says why one row of a merged result is not `OK`. It runs on the host, and only when asked."""
 
+import collections
 import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 
 from ctmc_jax._base.status import Cause, Row, Status, figure, row_of
 from ctmc_jax._chains.diagnosis import closed_classes, values_of, without_masks
-from ctmc_jax._ensemble.coverage import Label, abridged
+from ctmc_jax._ensemble.columns import Column
+from ctmc_jax._ensemble.coverage import Coverage, Label, abridged
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.rules import RULES
 from ctmc_jax._ensemble.softmax import SUM_TOLERANCE
@@ -30,6 +32,8 @@ def _cause(
         members = _members(inputs, names or [f"classifier {k}" for k in range(count)])
         if status == Status.INVALID_INPUT:
             return next(_faults(inputs, members), None)
+        if inputs.coverage._has_sets:
+            return _why_unsplit(inputs.coverage, members) if status == Status.NOT_UNIQUE else None
         if status == Status.NOT_UNIQUE:
             return _why_not_unique(inputs, rule, members)
         return _why_no_optimum(inputs, members) if rule == "cross-entropy" else None
@@ -39,7 +43,7 @@ class _Member(NamedTuple):
     """One classifier in one row, on the classes that it covers there."""
 
     name: str
-    classes: list[Label]
+    classes: list[Any]  # among them its sets
     outputs: np.ndarray  # as given, and for a choice 1 or 0
     logits: np.ndarray  # before the temperature and the bias
     bias: np.ndarray
@@ -104,7 +108,7 @@ def _faults(inputs: Inputs, members: list[_Member]) -> Iterator[str]:
             yield f"{member.name} has the weight {shown}, which must be finite and 0 or more"
         if member.active:
             yield from (f"{member.name} {fault}" for fault in _own_faults(member, inputs.kind))
-    known = {label for member in members if member.active for label in member.classes}
+    known = _holders(inputs.coverage, members)
     if not known:
         yield "no classifier is active: each has a weight of 0 or covers no class"
     if inputs.initial is not None:
@@ -153,6 +157,28 @@ def _why_not_unique(inputs: Inputs, rule: str, members: list[_Member]) -> str | 
     if len(groups) > _MOST_GROUPS:
         first, last = [*first, last], f"{len(groups) - _MOST_GROUPS} more"
     return f"nothing connects the groups of classes {', '.join(first)} and {last}"
+
+
+def _holders(coverage: Coverage, members: list[_Member]) -> dict[Label, list[tuple[int, Column]]]:
+    """For each class that is covered in the row, the classifiers and columns that hold it."""
+    holders = collections.defaultdict(list)
+    for k, member in enumerate(members):
+        counted, domain = set(member.classes if member.active else ()), coverage.domains[k]
+        for index, column in zip(*coverage._entries[k], strict=True):
+            if domain[column] in counted:
+                holders[coverage.classes[index]].append((k, domain[column]))
+    return holders
+
+
+def _why_unsplit(coverage: Coverage, members: list[_Member]) -> str:
+    """Why a row of a coverage with sets is `NOT_UNIQUE`."""
+    alike = collections.defaultdict(list)
+    for label, holders in _holders(coverage, members).items():
+        alike[tuple(holders)].append(label)
+    if len(group := max(alike.values(), key=len)) > 1:
+        group.sort(key=coverage._index.__getitem__)
+        return f"no classifier tells the classes {abridged(group)} apart"
+    return "the outputs do not settle how a set is shared, or zeros leave some classes unlinked"
 
 
 def _why_no_optimum(inputs: Inputs, members: list[_Member]) -> str | None:

@@ -1,14 +1,26 @@
 """Applies pandas' labels and NumPy's masks to an ensemble's arguments."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
-from ctmc_jax._base.labels import aligned, is_frame, is_labelled, labels_of, order_of, values_of
+from ctmc_jax._base.labels import (
+    abridged,
+    aligned,
+    is_frame,
+    is_labelled,
+    key_of,
+    labels_of,
+    order_of,
+    values_of,
+)
 from ctmc_jax._base.rows import RowArray, as_series, has_row_labels, in_row_order, row_labels
+from ctmc_jax._ensemble.columns import Column
 from ctmc_jax._ensemble.coverage import Coverage
+from ctmc_jax._ensemble.indices import Label
 
 _Result = TypeVar("_Result")
 
@@ -138,8 +150,26 @@ def _matched_columns(coverage: Coverage, key: _Key, part: Any) -> Any:
         numbers = range(coverage.num_classifiers)
         return aligned(part, numbers, name, "the classifiers' numbers in the coverage")
     if k is not None:
-        return aligned(part, coverage.domains[k], _name(key), f"the classes of classifier {k}")
+        wanted = _headers(coverage.domains[k], labels_of(part), _name(key))
+        return aligned(part, wanted, _name(key), f"the classes of classifier {k}")
     return _joined(coverage, name, part) if is_labelled(part) else part
+
+
+def _headers(domain: Sequence[Column], labels: Sequence | None, name: str) -> Sequence:
+    """The domain, with the labels that are none of its classes in the places of its sets."""
+    keys = [key_of(column) for column in domain]
+    have, want = set(map(key_of, labels or ())), set(keys)
+    places = [i for i, x in enumerate(domain) if not isinstance(x, Label) and keys[i] not in have]
+    spare = [i for i, label in enumerate(labels or ()) if key_of(label) not in want]
+    if labels is None or isinstance(labels, range) or not places or len(spare) != len(places):
+        return domain
+    if spare != places and len(places) > 1:
+        raise ValueError(
+            f"{name} is not in the order of its domain, and nothing says which set each of "
+            f"{abridged([labels[i] for i in spare])} stands for. Put its columns in that order."
+        )
+    found = {place: labels[i] for place, i in zip(places, spare, strict=True)}
+    return [found.get(place, column) for place, column in enumerate(domain)]
 
 
 def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
@@ -150,7 +180,8 @@ def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
     """
     wanted = list(itertools.chain.from_iterable(coverage.domains))
     array, labels = values_of(given), labels_of(given) or []
-    if len(wanted) == coverage.num_classes and not any(isinstance(x, tuple) for x in labels):
+    once_each = len(wanted) == coverage.num_classes and all(isinstance(x, Label) for x in wanted)
+    if once_each and not any(isinstance(x, tuple) for x in labels):
         return aligned(given, wanted, name, "the coverage's classes")
     if len(labels) != len(wanted) or list(map(str, labels)) == list(map(str, range(len(labels)))):
         return array
@@ -159,7 +190,8 @@ def _joined(coverage: Coverage, name: str, given: Any) -> np.ndarray:
     order: list[int] = []
     for k, domain in enumerate(coverage.domains):
         own, what = labels[len(order) : len(order) + len(domain)], f"the classes of classifier {k}"
-        found = order_of(own, domain, f"classifier {k}'s part of {name}", what)
+        part = f"classifier {k}'s part of {name}"
+        found = order_of(own, _headers(domain, own, part), part, what)
         order += [len(order) + place for place in found or range(len(domain))]
     return array[..., order]
 

@@ -10,6 +10,7 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.inputs import Inputs, read_inputs
 from ctmc_jax._ensemble.layouts import tabulated
 from ctmc_jax._ensemble.masses import Masses
+from ctmc_jax._ensemble.sets.sharing import shared_outputs
 from ctmc_jax._linalg import first_axis_last
 
 MAX_CLASSES = 32_768
@@ -69,7 +70,8 @@ def generator(
 
 @jax.jit
 def _generator(inputs: Inputs) -> Array:
-    layout, outputs = inputs.layout, inputs.classifier_outputs()
+    outputs = shared_outputs(inputs)
+    layout = outputs.layout
     weights = outputs.weights * Masses(None, outputs.weight_unit)
     flows = (outputs.probs * weights.spread(layout.column_classifier)).value()
     covers = jnp.ones_like(flows) if outputs.covered is None else outputs.covered

@@ -331,11 +331,12 @@ def _read_list(coverage: Coverage, name: str, given: list | tuple) -> list[Array
     arrays = [as_array(output, f"{name}[{k}]") for k, output in enumerate(given)]
     if name == "choices":
         return [array[..., None] for array in arrays]
+    what = "classes or sets" if coverage._has_sets else "classes"
     for k, (array, domain) in enumerate(zip(arrays, coverage.domains, strict=True)):
         if array.shape[-1:] != (len(domain),):
             raise ValueError(
                 f"{name}[{k}] has {array.shape[-1] if array.ndim else 'no'} columns, but "
-                f"classifier {k} covers {len(domain)} classes. Columns follow the order of "
+                f"classifier {k} covers {len(domain)} {what}. Columns follow the order of "
                 f"coverage.domains[{k}]."
             )
     return arrays

@@ -42,11 +42,11 @@ class Layout:
         class is an atom of its own.
         """
         column_classifier, classes = Groups.of_sizes(widths), int(column_class.max()) + 1
-        atom = np.arange(classes) if masked else _atoms(widths, column_class, classes)
-        class_atom = _numbered(atom)[1]
+        atom = np.arange(classes) if masked else atoms_of(widths, column_class, classes)
+        class_atom = numbered(atom)[1]
         atoms = class_atom.count
         keys = column_classifier.ids.astype(np.int64) * atoms + class_atom.ids[column_class]
-        cells, column_cell = _numbered(np.asarray(keys))
+        cells, column_cell = numbered(np.asarray(keys))
         return cls(
             widths=widths,
             column_classifier=column_classifier,
@@ -85,7 +85,7 @@ def _cost(updates: int, left: int) -> tuple[bool, bool, float]:
     return updates > executor.MAX_TRANSITIONS, left > executor.MAX_DENSE_STATES, work
 
 
-def _atoms(widths: IndexTable, column_class: IndexTable, classes: int) -> IndexTable:
+def atoms_of(widths: IndexTable, column_class: IndexTable, classes: int) -> IndexTable:
     """Labels each class with its atom. Each classifier in turn splits the atoms found so far."""
     atom, fresh = np.zeros(classes, np.int64), 1
     for own in np.split(column_class, widths.cumsum()[:-1]):
@@ -94,7 +94,7 @@ def _atoms(widths: IndexTable, column_class: IndexTable, classes: int) -> IndexT
     return atom
 
 
-def _numbered(keys: np.ndarray) -> tuple[np.ndarray, Groups]:
+def numbered(keys: np.ndarray) -> tuple[np.ndarray, Groups]:
     """The distinct keys in the order in which they first occur, and the items grouped by them."""
     distinct, firsts, ids = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(firsts)

@@ -14,8 +14,13 @@ from ctmc_jax._ensemble.layout import Layout
 
 @functools.lru_cache(maxsize=64)
 def layout_of(coverage: Coverage, masked: bool) -> Layout:
-    """The tables for `coverage`. With `masked`, they also suit any `covered` mask."""
+    """The tables for `coverage`. With `masked`, they also suit any `covered` mask.
+
+    If it has sets, each column counts as a class of its own, which is enough to read the outputs.
+    """
     widths = np.array([len(domain) for domain in coverage.domains], np.int32)
+    if coverage._has_sets:
+        return Layout.of(widths, np.arange(widths.sum(), dtype=np.int32), masked)
     return Layout.of(widths, np.concatenate(coverage._indices), masked)
 
 

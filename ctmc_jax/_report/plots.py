@@ -20,10 +20,13 @@ _MOST_TICKS = 40
 _MOST_PIXELS = 2000
 _MOST_CLASSIFIERS = 7
 _LONGEST_NAME = 28
+_SHADE_OF_SETS = 0.4
 
 
 def plot_coverage(coverage: Coverage, *, names: Sequence[str] | None = None) -> "Figure":
     """Draws a grid that shows which classifier knows which classes. It needs the `plot` extra.
+
+    A class that a classifier covers only as part of a set or its rest is paler.
 
     Args:
         coverage: The classes of each classifier.
@@ -41,9 +44,11 @@ def plot_coverage(coverage: Coverage, *, names: Sequence[str] | None = None) -> 
     counts = coverage.num_classifiers, coverage.num_classes
     # A huge coverage is drawn in coarser cells, each filled if anything in it is covered.
     height, width = (min(count, _MOST_PIXELS) for count in counts)
-    covered = np.zeros((height, width), np.uint8)
-    for k, domain in enumerate(coverage.domains):
-        covered[k * height // counts[0], np.int64(width) * coverage.encode(domain) // counts[1]] = 1
+    covered = np.zeros((height, width), np.float32)
+    for k, (classes, columns) in enumerate(coverage._entries):
+        shades = np.where(np.bincount(columns)[columns] > 1, _SHADE_OF_SETS, 1)
+        cells = np.int64(width) * classes // counts[1]
+        np.maximum.at(covered[k * height // counts[0]], cells, shades)
 
     figure = new_figure(min(3 + 0.3 * width, 11), min(1.6 + 0.25 * height, 9))
     axes = figure.subplots()
@@ -52,7 +57,8 @@ def plot_coverage(coverage: Coverage, *, names: Sequence[str] | None = None) -> 
     upright = max(len(str(label)) for label in coverage.classes) <= 2
     _label(axes.xaxis, coverage.classes, rotation=0 if upright else 90)
     _label(axes.yaxis, names)
-    axes.set(xlabel="class", title="Which classifier covers which classes")
+    heading = "class (pale: in a set or a rest)" if coverage._has_sets else "class"
+    axes.set(xlabel=heading, title="Which classifier covers which classes")
     return figure
 
 

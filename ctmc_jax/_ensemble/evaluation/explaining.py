@@ -14,6 +14,7 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.frames import with_rows
 from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_inputs
 from ctmc_jax._ensemble.layouts import tabulated
+from ctmc_jax._ensemble.sets.sharing import shared_outputs
 from ctmc_jax._linalg import first_axis_last
 
 MAX_CONTRIBUTIONS = 1_000_000_000
@@ -58,7 +59,8 @@ def explain(
         π_i = Σ_k w_k ω_k p_k(i) / d_i
 
     Here w_k is the weight of classifier k, p_k its probabilities, and ω_k its relevance: the sum of
-    π over its classes. d_i is the total weight of the classifiers that cover class i.
+    π over its classes. d_i is the total weight of the classifiers that cover class i. A
+    column that stands for several classes counts with the shares that `combine` gives them.
 
     The arguments are those of `combine`. The result has rows × K × M contributions, and may have a
     billion at most.
@@ -96,7 +98,8 @@ def explain(
 
 @jax.jit
 def _explain(inputs: Inputs, result: Combination) -> tuple[Array, Array]:
-    layout, outputs = inputs.layout, inputs.classifier_outputs()
+    outputs = shared_outputs(inputs)
+    layout = outputs.layout
     relevance = jnp.where(outputs.valid[..., None], result.relevance, 0)
     shares = first_axis_last((outputs.probs * outputs.shares.spread(layout.column_cell)).value())
     terms = tabulated(layout, shares * layout.column_classifier.spread(relevance, -1))

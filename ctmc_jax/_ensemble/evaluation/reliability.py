@@ -16,7 +16,7 @@ from ctmc_jax._ensemble.evaluation.scoring import nan_if_out_of_range, ratio
 from ctmc_jax._ensemble.indices import read_labels
 from ctmc_jax._ensemble.inputs import Inputs, plain_arguments, read_inputs
 from ctmc_jax._ensemble.softmax import constant
-from ctmc_jax._linalg import last_axis_first
+from ctmc_jax._linalg import Groups, last_axis_first
 
 _AVERAGES = ("macro", "micro", "weighted")
 
@@ -40,7 +40,7 @@ def reliability(
 
     With these weights, the `mean` rule is the Self-Weighted Ensemble (Park, Lee and Park, 2021),
     and the `ctmc` rule extends that to specialists. An illegal output, such as NaN, counts as
-    wrong. A classifier with no rows of its classes gets 0.
+    wrong. A classifier with no rows of its classes gets 0. A set or a rest counts as one class.
 
     Args:
         coverage: The classes of each classifier.
@@ -81,8 +81,11 @@ def _reliability(inputs: Inputs, labels: Array, where: Array, average: str) -> A
     layout, dtype, outputs = inputs.layout, inputs.dtype, inputs.classifier_outputs(hard=True)
     owner = layout.column_classifier
     labels = jnp.where(where, jnp.broadcast_to(labels[..., None], (*inputs.batch, owner.count)), -1)
-    by_column = owner.spread(last_axis_first(labels))
-    true = by_column == constant(np.asarray(layout.column_class.ids), by_column)
+    coverage, by_classifier = inputs.coverage, last_axis_first(labels)
+    entries = Groups.of_sizes(np.array(list(map(len, coverage._indices)))).spread(by_classifier)
+    true = entries == constant(np.concatenate(coverage._indices), entries)
+    sizes = np.concatenate([np.bincount(columns) for _, columns in coverage._entries])
+    true = Groups.of_sizes(sizes).any(true)
     true = true if outputs.covered is None else true & outputs.covered
     picked = outputs.odds.positive & owner.spread(owner.any(true))
     support, picks, hits = (

@@ -40,13 +40,18 @@ class SavedStack(NamedTuple):
 def write_classifiers(coverage: Coverage, weights: Any, temperature: Any, bias: Any) -> list[dict]:
     """The JSON entry of each classifier: its classes, weight, temperature and any biases."""
     entries: list[dict[str, Any]] = [
-        {"weight": float(weight), "temperature": float(heat), "classes": domain}
+        {"weight": float(weight), "temperature": float(heat), "classes": _written(domain)}
         for domain, weight, heat in zip(coverage.domains, weights, temperature, strict=True)
     ]
     if bias is not None:
         for entry, own in zip(entries, split_columns(coverage, bias), strict=True):
             entry["bias"] = [None if x == -np.inf else x for x in own.tolist()]  # JSON has no −∞.
     return entries
+
+
+def _written(domain: Iterable[Any]) -> list[int | str]:
+    """A set or the rest is written as its text."""
+    return [column if isinstance(column, int) else str(column) for column in domain]
 
 
 def read_classifiers(entries: list[dict[str, Any]]) -> Saved:

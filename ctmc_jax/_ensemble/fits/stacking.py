@@ -15,6 +15,7 @@ from ctmc_jax._ensemble.fits.fit_objective import Measured, Objective, Rows, log
 from ctmc_jax._ensemble.inputs import Inputs
 from ctmc_jax._ensemble.masses import Masses
 from ctmc_jax._ensemble.rules import pooling
+from ctmc_jax._ensemble.sets.sharing import shared_outputs
 from ctmc_jax._linalg import first_axis_last, last_axis_first
 
 Stack = Float[Array, "2 columns classes"]
@@ -58,7 +59,8 @@ def stack_objective(
 @jax.jit
 def _add_stack(inputs: Inputs, log_probs: Array, status: Array, stack: Stack) -> Any:
     scores = last_axis_first(_scores(log_probs, _features(inputs), stack))
-    return pooling.normalised(inputs.classifier_outputs(), Masses(None, scores), status)
+    outputs = shared_outputs(inputs)
+    return pooling.normalised(outputs, Masses(None, scores), status)
 
 
 @jax.jit

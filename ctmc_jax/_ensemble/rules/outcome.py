@@ -38,7 +38,7 @@ def outcome(outputs: ClassifierOutputs, probs: Masses, status: Int[Array, "*batc
     return Merged(
         shown(values),
         shown(logs),
-        jnp.where(valid, _top(values), -1).astype(jnp.int32),
+        jnp.where(valid, top_class(values), -1).astype(jnp.int32),
         shown(layout.cell_classifier.sum(by_cell)),
         jnp.where(valid, status, int(Status.INVALID_INPUT)).astype(jnp.int32),
     )
@@ -51,7 +51,7 @@ def row_shapes(layout: Layout, dtype: jnp.dtype) -> tuple[jax.ShapeDtypeStruct, 
     return by_class, by_class, index, jax.ShapeDtypeStruct(layout.widths.shape, dtype), index
 
 
-def _top(probs: Float[Array, "classes *batch"]) -> Float[Array, "*batch"]:
+def top_class(probs: Float[Array, "classes *batch"]) -> Float[Array, "*batch"]:
     """The first class within rounding of the largest. XLA's `argmax` is slow on a CPU."""
     least = probs.max(0, keepdims=True) * (1 - 4 * float(jnp.finfo(probs.dtype).eps))
     return jnp.where(probs >= least, constant(np.arange(len(probs)), probs), jnp.inf).min(0)

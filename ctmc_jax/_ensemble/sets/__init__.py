@@ -1,0 +1,1 @@
+"""Columns that stand for several classes. Start at `sharing.py`."""

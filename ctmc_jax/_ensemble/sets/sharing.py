@@ -1,0 +1,207 @@
+"""Shares each set's probability among its classes, which leaves an ensemble without sets.
+
+The shares are those of the distribution that the classifiers agree with, if there is one. Between
+atoms they come from `linking.py`, or from `subtracting.py` where that is not enough. That settles
+the chain on the atoms, and so each relevance ω_k. Within an atom, class i has a share in proportion
+to Σ_k w_k ω_k p_k(i), over the classifiers that name it. That is also its share of the atom's mass
+under the `ctmc` rule, which therefore needs no column for each entry. `tables.py` has the words.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from ctmc_jax._base.status import Status
+from ctmc_jax._ensemble.evidence import Evidence
+from ctmc_jax._ensemble.inputs import Inputs
+from ctmc_jax._ensemble.layout import Layout
+from ctmc_jax._ensemble.masses import Masses
+from ctmc_jax._ensemble.rules import RULES, Rule
+from ctmc_jax._ensemble.rules.ctmc import merge
+from ctmc_jax._ensemble.rules.outcome import Merged, top_class
+from ctmc_jax._ensemble.sets.linking import LOG_TRACE, linked_masses, stages
+from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, log_sum, normalised
+from ctmc_jax._ensemble.sets.subtracting import MAX_ATOMS, subtracted_masses
+from ctmc_jax._ensemble.sets.tables import SetTables, set_tables
+from ctmc_jax._ensemble.softmax import ClassifierOutputs, constant, read_outputs
+from ctmc_jax._linalg import Scaled, accurate, first_axis_last, last_axis_first, masks
+
+
+class _Shares(NamedTuple):
+    """Logarithms, with the batch last.
+
+    Attributes:
+        columns: Each column's probability.
+        cells: Each cell's probability, or NaN in a row with illegal inputs.
+        within: Each class's share of its atom.
+        atoms: The `ctmc` rule's result for the atoms, with the batch first.
+        unique: The rows in which no share depends on `initial`.
+    """
+
+    tables: SetTables
+    columns: Float[Array, "columns *batch"]
+    cells: Float[Array, "cells *batch"]
+    within: Float[Array, "classes *batch"]
+    atoms: Merged
+    unique: Bool[Array, "*batch"]
+
+
+def merge_sets(inputs: Inputs, rule: Rule, backend: str) -> Merged:
+    """Applies a rule to a coverage that has sets."""
+    evidence = inputs.evidence()
+    shares = _shares(inputs, evidence, backend)
+    if rule == RULES["ctmc"]:
+        merged = _by_class(shares)
+    else:
+        merged = rule.merge(*_entries(shares, evidence), rule.hard, backend)
+    kept = shares.unique | (merged.status != int(Status.OK))
+    return merged._replace(status=jnp.where(kept, merged.status, int(Status.NOT_UNIQUE)))
+
+
+def shared_outputs(inputs: Inputs) -> ClassifierOutputs:
+    """Each classifier's weight, and its probability for each class that it covers in any way."""
+    if not inputs.coverage._has_sets:
+        return inputs.classifier_outputs()
+    evidence = inputs.evidence()
+    return read_outputs(*_entries(_shares(inputs, evidence, "auto"), evidence))
+
+
+def _by_class(shares: _Shares) -> Merged:
+    """The `ctmc` rule's result for the classes."""
+    atoms = shares.atoms
+    valid = (atoms.status != int(Status.INVALID_INPUT))[None]
+    masses = jnp.where(valid, last_axis_first(atoms.log_probs), 0)
+    logs = shares.tables.class_atom.spread(masses) + shares.within
+    probs = accurate.exp(logs)
+    shown = first_axis_last([jnp.where(valid, x, jnp.nan) for x in (probs, logs)])
+    prediction = jnp.where(valid[0], top_class(probs), -1).astype(jnp.int32)
+    return atoms._replace(probs=shown[0], log_probs=shown[1], prediction=prediction)
+
+
+def _entries(shares: _Shares, evidence: Evidence) -> tuple[Layout, Evidence]:
+    """The ensemble with a column for each entry."""
+    tables, within, covered = shares.tables, shares.within, evidence.covered
+    logits = tables.entry_source.spread(jnp.concatenate([shares.columns, shares.cells]))
+    logits += tables.entry_share.spread(jnp.concatenate([within, jnp.zeros_like(within[:1])]))
+    return tables.entry_layout, Evidence(
+        logits=[first_axis_last(jnp.where(jnp.isnan(shares.cells[:1]), jnp.nan, logits))],
+        covered=None if covered is None else tables.entry_column.spread(covered, -1),
+        weights=evidence.weights,
+        initial=evidence.initial,
+    )
+
+
+def _shares(inputs: Inputs, evidence: Evidence, backend: str) -> _Shares:
+    tables = set_tables(inputs.coverage, evidence.covered is not None)
+    outputs = read_outputs(inputs.layout, evidence, resolution=np.inf)
+    in_lump, totals = normalised(outputs.odds.logarithm(), tables.column_lump)
+    log_probs, _ = normalised(totals, tables.lump_classifier)
+
+    def whole(array: Array) -> Array:
+        """With the whole batch. The barrier keeps XLA from folding constants for every row."""
+        return jnp.broadcast_to(lax.optimization_barrier(array), (len(array), *totals.shape[1:]))
+
+    log_weights = whole(outputs.weights.logarithm())
+    covered = tables.lump_classifier.spread(log_weights > -jnp.inf)
+    if outputs.covered is not None:
+        covered &= tables.column_lump.any(outputs.covered)
+    lumps = Lumps(tables, log_probs, log_weights, covered)
+
+    initial = outputs.initial or Masses(
+        None, constant(np.zeros(len(tables.class_atom.ids)), totals)
+    )
+    start = jnp.maximum(initial.logarithm() - initial.top(), LOG_TRACE)
+    by_start, start = normalised(start, tables.class_atom)
+    cells, unique = _shared_lumps(lumps, whole(start), backend)
+    legal_cells = jnp.where(outputs.legal[None], cells, jnp.nan)
+    on_atoms = Evidence(
+        logits=[first_axis_last(legal_cells)],
+        covered=first_axis_last(tables.cell_lump.spread(covered)) if tables.masked else None,
+        weights=evidence.weights,
+        initial=Scaled(log=first_axis_last(whole(initial.sum(tables.class_atom).logarithm()))),
+    )
+    atoms = merge(tables.cell_layout, on_atoms, False, backend)
+
+    named, split = _named_shares(lumps, in_lump, last_axis_first(atoms.log_probs))
+    within = jnp.where(tables.class_atom.spread(split), named, by_start)
+    unsplit = ~split & (constant(np.bincount(tables.class_atom.ids), totals) > 1)
+    unique &= ~(tables.cell_atom.spread(unsplit) & _has_mass(lumps, cells)).any(0)
+    columns = in_lump + tables.column_lump.spread(log_probs)
+    return _Shares(tables, columns, legal_cells, within, atoms, unique)
+
+
+def _named_shares(
+    lumps: Lumps, in_lump: Logs, masses: Logs
+) -> tuple[Float[Array, "classes *batch"], Bool[Array, "atoms *batch"]]:
+    """Each class's share of its atom by the columns that name it, and the atoms that have some."""
+    tables, owner = lumps.tables, lumps.tables.lump_classifier
+    flows = jnp.where(lumps.covered, lumps.log_probs, -jnp.inf)
+    split = tables.naming_atom.any(tables.naming_lump.spread(flows) > -jnp.inf)
+    named = tables.name_column.spread(in_lump)
+    if np.bincount(tables.name_class.ids).max(initial=0) <= 1:
+        return tables.name_class.sum(named), split
+    masses = tables.cell_atom.spread(jnp.where(jnp.isnan(masses), 0, masses))
+    masses = jnp.where(tables.cell_lump.spread(lumps.covered), masses, -jnp.inf)
+    relevances = log_sum(masses, tables.cell_layout.column_classifier)
+    flows += owner.spread(lumps.log_weights + jnp.where(relevances > -jnp.inf, relevances, 0))
+    voices, _ = normalised(tables.naming_lump.spread(flows), tables.naming_atom)
+    voices = tables.name_column.spread(tables.column_lump.spread(tables.naming_lump.sum(voices)))
+    return log_sum(named + voices, tables.name_class), split
+
+
+def _shared_lumps(lumps: Lumps, start: Logs, backend: str) -> tuple[Logs, Bool[Array, "*batch"]]:
+    """Each cell's probability, and the rows in which those do not depend on `start`."""
+    plan, atoms = stages(lumps.tables), len(start)
+
+    def subtracted() -> tuple[Logs, Array]:
+        masses, unique = subtracted_masses(lumps, start)
+        return lumps.by_cell(masses, start), unique
+
+    def linked(start: Logs) -> Logs:
+        return lumps.by_cell(linked_masses(lumps, start, backend), start)
+
+    if plan is None:
+        if atoms > MAX_ATOMS:
+            raise ValueError(
+                f"The sets can be shared only by subtraction, which is limited to {MAX_ATOMS} "
+                f"groups of classes, but they form {atoms:,}. With `covered`, each named class is "
+                "a group. Add a classifier that names the classes that none does."
+            )
+        return subtracted()
+    cells, everywhere = linked(start), jnp.ones_like(start[0], bool)
+    if not plan:
+        return cells, everywhere
+
+    def find_unlinked() -> Array:
+        """The rows whose cells move with the start."""
+        moved = linked(start + constant(np.random.default_rng(0).uniform(-2, 2, atoms), start))
+        differ = ~jnp.isclose(cells, moved, rtol=1e-5, atol=1e-3)
+        return (differ & _has_mass(lumps, jnp.maximum(cells, moved))).any(0)
+
+    # Only a zero can break a link of the plan.
+    broken = ~(lumps.covered & (lumps.log_probs > -masks.resolution(start.dtype))).all(0)
+    unlinked = broken & lax.cond(_any(broken), find_unlinked, lambda: ~everywhere)
+    if atoms > MAX_ATOMS:
+        return cells, ~unlinked
+    mended, unique = lax.cond(_any(unlinked), subtracted, lambda: (cells, everywhere))
+    return jnp.where(unlinked[None], mended, cells), unique | ~unlinked
+
+
+def _has_mass(lumps: Lumps, cells: Logs) -> Bool[Array, "cells *batch"]:
+    """The cells of sets that count, and that get some probability."""
+    counted = lumps.tables.cell_lump.spread(lumps.covered)
+    counted &= constant(lumps.tables.cell_is_set, counted)
+    return counted & (cells > -masks.resolution(cells.dtype))
+
+
+@jax.custom_batching.custom_vmap
+def _any(mask: Array) -> Array:
+    """Also over the axes of `vmap`, under which a `cond` would otherwise run both branches."""
+    return mask.any()
+
+
+_any.def_vmap(lambda _size, _batched, mask: (_any(mask), False))
