@@ -27,6 +27,46 @@ def tandem(side: int) -> cj.EdgeList:
 
 
 @functools.cache
+def overloaded(side: int) -> cj.EdgeList:
+    """`tandem` with arrivals at 125. With 316 to a side, π spans 1,056 orders of magnitude."""
+    return _counts(np.ones((side, side), bool), [(1, 0, 125), (-1, 1, 1.25), (0, -1, 1.5)])
+
+
+@functools.cache
+def polling(stations: int) -> cj.EdgeList:
+    """A server that looks at one-place stations in turn, as in PRISM's benchmark suite.
+
+    State 0 is empty, with the server about to look at the first station.
+    """
+    station, serving, full = _polling_states(stations)
+    state = np.zeros((stations, 2, 2**stations), int)
+    state[station, serving, full] = sources = np.arange(len(full))
+    own, starts = 1 << station, (serving == 0) & (full >> station & 1 == 1)
+    moved = state[(station + 1) % stations, 0, full & ~own]
+    columns = [
+        (sources, np.where(starts, state[station, 1, full], moved), np.where(serving, 1, 200))
+    ]
+    for bit in 1 << np.arange(stations):
+        empty = full & bit == 0
+        filled = state[station, serving, full | bit][empty]
+        columns.append((sources[empty], filled, np.full(len(filled), 1 / stations)))
+    return cj.EdgeList(*map(np.concatenate, zip(*columns, strict=True)))
+
+
+def first_served(stations: int) -> np.ndarray:
+    """Masks of the states of `polling` in which the first station is served, and the second."""
+    station, serving, _ = _polling_states(stations)
+    return (serving == 1) & (station == np.arange(2)[:, None])
+
+
+def _polling_states(stations: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Where the server is, whether it serves, and a bit for each station that is full."""
+    station, serving, full = np.indices((stations, 2, 2**stations)).reshape(3, -1)
+    possible = serving <= (full >> station & 1)
+    return station[possible], serving[possible], full[possible]
+
+
+@functools.cache
 def toggle(side: int) -> cj.EdgeList:
     """Two genes that repress each other. One of its two wells is at the counts (2, 60)."""
     moves: list[Move] = [

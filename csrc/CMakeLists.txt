@@ -31,7 +31,7 @@ if(CTMC_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-add_library(binding OBJECT ffi/handlers.cc ffi/checks.cc batch/threads.cc
+add_library(binding OBJECT ffi/handlers.cc ffi/checks.cc batch/threads.cc batch/interrupts.cc
             sparse/fronts_analysis.cc sparse/fronts_tree.cc)
 target_include_directories(binding SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(binding PRIVATE -ftree-vectorize)
@@ -39,7 +39,8 @@ target_compile_options(binding PRIVATE -ftree-vectorize)
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
   add_library(${name} MODULE ensemble/ctmc.cc ensemble/pooling.cc dense/stationary.cc
-              dense/hitting.cc dense/transient.cc sparse/fronts_routines.cc sparse/fronts.cc)
+              dense/hitting.cc dense/transient.cc sparse/fronts_routines.cc sparse/fronts.cc
+              sparse/iteration.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE binding Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "kernel-" SUFFIX ".so")

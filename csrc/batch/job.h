@@ -19,6 +19,7 @@ struct Table {
 };
 
 struct Threads;
+class Interrupts;
 
 // A large chain has fronts in place of a core and steps. See fronts.py and fronts_tree.h.
 struct FrontPlan {
@@ -26,10 +27,19 @@ struct FrontPlan {
   Table parent;                   // an earlier front, or −1
   Table neighbour, place;         // of each link: its position, and its index in the parent
   Index slots = 0;
+  bool interruptible = false;
   const Threads* threads = nullptr;
+  const Interrupts* interrupts = nullptr;
 
   Index pivots(Index front) const { return first_pivot[front + 1] - first_pivot[front]; }
   Index border(Index front) const { return first_link[front + 1] - first_link[front]; }
+};
+
+// Whether a large chain is iterated before its fronts are tried, and how far. See iteration.h.
+struct IterationPlan {
+  Index most_steps = 0;    // in each solve
+  double tolerance = 0;    // the relative error to prove
+  bool* proved = nullptr;  // becomes false when a solve fails
 };
 
 // Where a chain's rates go, and the order in which its states are eliminated. See tables.py.
@@ -47,6 +57,7 @@ struct ChainPlan {
   Table edge_source, edge_target;  // positions
   Table edge_slot;                 // 0 for a loop
   FrontPlan fronts;
+  IterationPlan iteration;
 
   Index states() const { return position.size; }
   Index positions() const { return position.size + 1; }
@@ -161,5 +172,6 @@ bool solve_transient(const Job& job, const Threads& threads);
 bool solve_ctmc(const Job& job, const Threads& threads);
 bool solve_pooling(const Job& job, const Threads& threads);
 bool solve_by_fronts(const Job& job, const Threads& threads);
+bool solve_by_iteration(const Job& job, const Threads& threads, std::vector<char>& unproved);
 
 }  // namespace ctmc

@@ -7,6 +7,8 @@
 #include <new>
 #include <thread>
 
+#include "batch/interrupts.h"
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -48,7 +50,12 @@ class FlushToZero {
 // A thread may start after the call has returned. It then finds no chunk, and touches only this.
 struct Progress {
   std::atomic<Index> taken{0}, working{0};
-  std::atomic<bool> out_of_memory{false};
+  std::atomic<bool> failed{false};
+
+  void give_up(Index rows) {
+    failed = true;
+    taken = rows;
+  }
 };
 
 }  // namespace
@@ -67,8 +74,9 @@ bool share_rows(const Threads& threads, Index rows, Index block, Index row_cost,
       try {
         work(chunks);
       } catch (const std::bad_alloc&) {
-        progress->out_of_memory = true;
-        progress->taken = rows;
+        progress->give_up(rows);
+      } catch (const Interrupted&) {
+        progress->give_up(rows);
       }
     }
     progress->working--;
@@ -83,7 +91,7 @@ bool share_rows(const Threads& threads, Index rows, Index block, Index row_cost,
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
   }
-  return !progress->out_of_memory;
+  return !progress->failed;
 }
 
 }  // namespace ctmc

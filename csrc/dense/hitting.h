@@ -62,6 +62,9 @@ class Hitting {
     return rows_.done();
   }
 
+  // As `Rows::good`, for the last block.
+  Mask<Real> good() const { return rows_.good; }
+
  private:
   // A NaN among the masks makes a row invalid.
   void read_targets() {

@@ -48,6 +48,9 @@ class Stationary {
     return rows_.done();
   }
 
+  // As `Rows::good`, for the last block.
+  Mask<Real> good() const { return rows_.good; }
+
  private:
   void read_start() {
     initial_.load();

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstdint>
 
 namespace ctmc {
@@ -146,6 +147,10 @@ ChainPlan read_fronts(TableReader& reader) {
   plan.edge_slot = reader.next(0, plan.slots());
   plan.edge_source = reader.next(plan.edge_slot.size, 1, states + 1);
   plan.edge_target = reader.next(plan.edge_slot.size, 1, states + 1);
+  const Table settings = reader.next(3, 0, INT32_MAX);
+  fronts.interruptible = settings[0] != 0;
+  plan.iteration.most_steps = settings[1];
+  plan.iteration.tolerance = std::exp2(static_cast<double>(settings[2]) / -1024);
   return plan;
 }
 
@@ -256,7 +261,8 @@ Job fronts_job(Table plan, Index mode, const std::vector<Array>& arrays) {
   TableReader reader(plan);
   Job job = read_options(reader);
   job.chain = read_fronts(reader);
-  require(has(arrays, kTimes) || job.chain.fronts.parent.size > 0, "the plan has no fronts");
+  require(has(arrays, kTimes) || job.chain.fronts.parent.size + job.chain.iteration.most_steps > 0,
+          "the plan has no fronts");
   return with_chain_arrays(job, mode, arrays);
 }
 

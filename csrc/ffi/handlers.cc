@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "batch/interrupts.h"
 #include "ffi/checks.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -61,6 +62,8 @@ ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR1<ffi::S32> plan, ffi::Remai
                           [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
     if (Solve(job, threads)) return ffi::Error::Success();
     return {ffi::ErrorCode::kResourceExhausted, "ctmc_jax's kernel ran out of memory."};
+  } catch (const Interrupted& error) {
+    return {ffi::ErrorCode::kCancelled, error.what()};
   } catch (const std::exception& error) {
     return ffi::Error::InvalidArgument(std::string("ctmc_jax's kernel refuses the call: ") +
                                        error.what() + ".");

@@ -13,49 +13,53 @@
 #include <numeric>
 #include <vector>
 
+#include "batch/interrupts.h"
+#include "batch/threads.h"
 #include "sparse/fronts.h"
+#include "sparse/sliced.h"
 
 namespace ctmc {
 
-using Vector = std::vector<double>;
-
 class Series {
  public:
-  // The most that uniformisation takes in one stage, as the largest outflow times the time.
-  static constexpr double kMostJumps = 1000;
-
-  Series(const ChainPlan& plan, Scratch& scratch)
+  Series(const ChainPlan& plan, Scratch& scratch, bool transposes)
       : plan_(plan),
         size_(plan.positions()),
+        transposes_(transposes),
         fronts_(plan, scratch),
-        first_inflow_(size_ + 1),
-        inflows_(plan.edges()),
-        outflow_(size_),
-        work_(size_) {
-    each_edge([&](Index /*e*/, Index /*source*/, Index target) { first_inflow_[target + 1]++; });
-    std::partial_sum(first_inflow_.begin(), first_inflow_.end(), first_inflow_.begin());
-  }
+        work_(size_) {}
 
   bool can_be_stiff() const { return plan_.fronts.parent.size > 0; }
+  // About how many terms of uniformisation take as long as a stiff stage.
+  double stiff_cost() const {
+    return 2.0 * kStiffTerms * static_cast<double>(plan_.slots()) /
+           static_cast<double>(plan_.edges() + 2 * size_);
+  }
   Index terms() const { return terms_; }
   double pace() const { return pace_; }
 
   // Takes the rates by edge, for times up to `longest`.
   void set_rates(Vector rates, double longest) {
     rates_ = std::move(rates);
-    std::fill(outflow_.begin(), outflow_.end(), 0);
-    std::vector<Index> next = first_inflow_;
-    each_edge([&](Index e, Index source, Index target) {
-      outflow_[source] += rates_[e];
-      inflows_[next[target]++] = {source, rates_[e]};
-    });
-    pace_ = std::max(*std::max_element(outflow_.begin(), outflow_.end()), 1 / longest);
+    Vector stays(size_);
+    each_edge([&](Index e, Index source, Index /*target*/) { stays[source] += rates_[e]; });
+    pace_ = std::max(*std::max_element(stays.begin(), stays.end()), 1 / longest);
+    const double gamma = uniform_gamma();
+    for (double& outflow : stays) outflow = 1 - gamma * outflow;
+    const auto matrix = [&](bool transposed) {
+      return SlicedMatrix(stays, [&](auto add) {
+        each_edge([&](Index e, Index source, Index target) {
+          add(transposed ? source : target, transposed ? target : source, gamma * rates_[e]);
+        });
+      });
+    };
+    forwards_ = matrix(false);
+    if (transposes_) backwards_ = matrix(true);
   }
 
   void begin_stage(double length, bool stiff) {
     stiff_ = stiff;
-    // The margin keeps the diagonal of M clear of cancellation.
-    gamma_ = stiff ? length / kStiffSteps : 1 / (1.02 * pace_);
+    gamma_ = stiff ? length / kStiffSteps : uniform_gamma();
     // By Bernstein's inequality, the Poisson weights past these sum to less than 1e-290.
     const double mean = length / gamma_, tail = 668;
     terms_ = stiff ? kStiffTerms
@@ -76,14 +80,17 @@ class Series {
   Vector weights(double time, bool tangent = false, double share = 1) const {
     const double tau = time / gamma_;
     Vector c(terms_), d(terms_);
-    c[0] = std::exp(-tau / 2);  // Any multiple will do, and this one keeps the rest in range.
-    d[0] = -c[0];
-    for (Index k = 1; k < terms_; k++) {
+    // Any multiple will do, and these keep the rest in range.
+    const Index mode = stiff_ ? 0 : std::min(static_cast<Index>(tau), terms_ - 1);
+    c[mode] = stiff_ ? std::exp(-tau / 2) : 1;
+    for (Index k = mode; k > 0 && c[k] > 0; k--) c[k - 1] = c[k] * (static_cast<double>(k) / tau);
+    for (Index k = mode + 1; k < terms_ && (stiff_ || c[k - 1] > 0); k++) {
       const auto n = static_cast<double>(k);
       c[k] = stiff_ ? (2 * (tau - n + 1) * c[k - 1] - (k > 1 ? (n - 2) * c[k - 2] : 0)) / n
                     : c[k - 1] * (tau / n);
-      d[k] = c[k - 1] - c[k] - (stiff_ ? d[k - 1] : 0);
     }
+    d[0] = -c[0];
+    for (Index k = 1; k < terms_; k++) d[k] = c[k - 1] - c[k] - (stiff_ ? d[k - 1] : 0);
     for (Index k = 0; stiff_ && k < terms_; k++) {
       const double fade = std::erfc(12 * (static_cast<double>(k) / (share * kStiffTerms) - 0.6));
       c[k] *= fade;
@@ -139,15 +146,25 @@ class Series {
     });
   }
 
+  // Calls `body(begin, end)` on any thread for strips of the positions, each of which costs `cost`.
+  template <class Body>
+  void in_strips(Index cost, Body body) const {
+    constexpr Index strip = 1024;
+    if (size_ < 16 * strip) return body(0, size_);
+    share_rows(*plan_.fronts.threads, size_, strip, cost, [&](Chunks& chunks) {
+      do {
+        body(chunks.begin(), chunks.end());
+      } while (chunks.next());
+    });
+  }
+
  private:
   // A stiff stage is this many times γ, and has this many terms.
   static constexpr double kStiffSteps = 40;
   static constexpr Index kStiffTerms = 128;
 
-  struct Inflow {
-    Index source;
-    double rate;
-  };
+  // The margin keeps the diagonal of M clear of cancellation.
+  double uniform_gamma() const { return 1 / (1.02 * pace_); }
 
   // An entry of v R, or of v itself in uniformisation.
   double midway(const double* v, const double* next, Index k) const {
@@ -156,6 +173,7 @@ class Series {
 
   template <bool Transposed>
   void apply(const double* v, double* next) const {
+    plan_.fronts.interrupts->poll();
     if (stiff_) {
       std::copy_n(v, size_, next);
       Transposed ? fronts_.solve_transposed(next) : fronts_.propagate_transposed(next);
@@ -163,16 +181,9 @@ class Series {
       assign(next, 0, size_, [&](auto at) { return 2 * at(next) - at(v); });
       return;
     }
-    const double* outflow = outflow_.data();
-    assign(next, 0, size_, [&](auto at) { return (1 - gamma_ * at(outflow)) * at(v); });
-    for (Index k = 0; k < size_; k++) {
-      double gained = 0;
-      for (Index i = first_inflow_[k]; i < first_inflow_[k + 1]; i++) {
-        const auto [source, rate] = inflows_[i];
-        (Transposed ? next[source] : gained) += gamma_ * rate * v[Transposed ? k : source];
-      }
-      next[k] += gained;
-    }
+    in_strips(plan_.edges() / size_ + 2, [&](Index begin, Index end) {
+      (Transposed ? backwards_ : forwards_).multiply(v, next, begin, end);
+    });
   }
 
   template <class Body>
@@ -182,10 +193,10 @@ class Series {
 
   const ChainPlan& plan_;
   const Index size_;
+  const bool transposes_;
   Fronts<double> fronts_;
-  std::vector<Index> first_inflow_;  // of each position, and then how many there are
-  std::vector<Inflow> inflows_;
-  Vector rates_, outflow_, work_;
+  SlicedMatrix forwards_, backwards_;  // Mᵀ and M of uniformisation
+  Vector rates_, work_;
   double pace_ = 0, gamma_ = 0;
   Index terms_ = 0;
   bool stiff_ = false;

@@ -1,9 +1,14 @@
 // `transient` for one large chain and one start, at many times.
 //
 // Time is cut into stages, and one series gives the distribution at every time within a stage. The
-// first is uniformisation. Each later one is many times as long as all before it, unless its checks
-// fail. The derivatives are those of the same stages.
+// first is uniformisation, and so are the rest while that is affordable. Otherwise each later one
+// is stiff, and many times as long as all before it, unless its checks fail.
+//
+// The derivatives are those of the same stages. They can oscillate where the distribution is at
+// rest, so their stages must also pass the checks for a *probe*: the tangent in a random direction.
 #pragma once
+
+#include <random>
 
 #include "dense/rates.h"
 #include "sparse/fronts_series.h"
@@ -30,7 +35,7 @@ class Transient {
         values_(scratch.array<Exact>(plan_.edges())),
         d_values_(scratch.array<Exact>(job.mode == Mode::kValue ? 0 : plan_.edges())),
         rates_(rows_, scratch, values_),
-        series_(plan_, scratch),
+        series_(plan_, scratch, job.mode == Mode::kVjp),
         mass_(scratch.array<Exact>(states_)),
         initial_(rows_, scratch, kInitial, kLogInitial, kStartForcing, mass_, states_),
         probs_(scratch.array<Exact>(count_ * states_)),
@@ -54,7 +59,15 @@ class Transient {
  private:
   static constexpr Index kBlock = 32;  // terms that are summed at once
   static constexpr Index kMostTries = 1024;
-  static constexpr double kFirstJumps = 64, kGrowth = 16, kTolerance = 1e-9;
+  static constexpr double kFirstJumps = 64, kGrowth = 16;
+  // In jumps, which are the largest outflow times the time: how far uniformisation always goes,
+  // the least that a stiff stage takes, and the most that any other does.
+  static constexpr double kAffordable = 1e4, kLeastStiff = 1000, kMostUniform = 1 << 14;
+  static constexpr double kUsualStiffStages = 8;
+  // The error of all the stages together, and the share of what is left of it that one may spend.
+  static constexpr double kTolerance = 1e-8, kShare = 1.0 / 16;
+  // The most numbers that a gradient keeps of one stage.
+  static constexpr double kMostKept = 1 << 26;
   // A tangent's rounding error grows with the largest rate times the time.
   static constexpr double kMostJumpsForTangents = 1e11;
 
@@ -83,19 +96,33 @@ class Transient {
   bool advance() {
     const double last = last_time();
     series_.set_rates(plain(values_, plan_.edges()), last > 0 ? last : 1);
-    const double uniform = Series::kMostJumps / series_.pace();
-    double length = kFirstJumps / series_.pace(), now = 0, growth = kGrowth;
-    for (const double time : times_) length = time <= uniform ? std::max(length, time) : length;
+    const double jump = 1 / series_.pace(), cost = series_.stiff_cost();
+    const double kept =
+        job_.mode == Mode::kVjp ? kBlock * kMostKept / static_cast<double>(size_) : kMostUniform;
+    const double longest = jump * std::clamp(kept, kLeastStiff, kMostUniform);
+    const double shortest_stiff = jump * std::max(kLeastStiff, cost);
+    const double affordable = series_.can_be_stiff()
+                                  ? jump * std::max(kAffordable, kUsualStiffStages * cost)
+                                  : infinity<double>();
+    double uniform_until = kFirstJumps * jump, length = 0, now = 0, growth = kGrowth;
+    for (const double time : times_) {
+      if (time <= affordable) uniform_until = std::max(uniform_until, time);
+    }
     Vector p = by_position(mass_, per_mass_);
     std::vector<Index> waiting(count_);
     std::iota(waiting.begin(), waiting.end(), 0);
     stages_.clear();
-    const bool in_reach = uniform > 0 && (series_.can_be_stiff() || last < kMostTries * uniform);
+    budget_ = kTolerance;
+    begin_probe(job_.mode != Mode::kValue && last > affordable &&
+                last <= kMostJumpsForTangents * jump);
+    const bool in_reach = jump > 0 && uniform_until < kMostTries * longest;
     for (Index tries = 0; in_reach && tries < kMostTries && !waiting.empty(); tries++) {
-      const bool stiff = series_.can_be_stiff() && std::min(length, last - now) > uniform;
-      length = std::min(stiff || now == 0 ? length : uniform, last - now);
+      const bool early = now < uniform_until;
+      const bool stiff = !early && std::min(length, last - now) > shortest_stiff;
+      if (!stiff) length = std::min(early ? uniform_until - now : shortest_stiff, longest);
+      length = std::min(length, last - now);
       const auto falls_later = [&](Index t) { return times_[t] - now > length; };
-      const auto due = std::partition(waiting.begin(), waiting.end(), falls_later);
+      const auto due = std::stable_partition(waiting.begin(), waiting.end(), falls_later);
       Stage stage{now, length, stiff, std::move(p), {due, waiting.end()}};
       if (!try_stage(stage, p)) {
         p = std::move(stage.start);
@@ -106,7 +133,7 @@ class Transient {
       waiting.erase(due, waiting.end());
       if (job_.mode != Mode::kValue) stages_.push_back(std::move(stage));
       now += length;
-      length *= growth;
+      length = (early ? now : length) * growth;
       growth = std::min(growth * growth, kGrowth);
     }
     for (const Index t : waiting) by_state(p.data(), probs_ + t * states_);
@@ -115,21 +142,68 @@ class Transient {
     return waiting.empty();
   }
 
+  // It changes each rate by a share of itself, or by enough to matter in the time that there is.
+  void begin_probe(bool needed) {
+    probe_.assign(needed ? size_ : 0, 0);
+    if (!needed) return;
+    std::minstd_rand random(size_);
+    std::uniform_real_distribution<double> share(-1, 1);
+    probe_rates_ = plain(values_, plan_.edges());
+    const double least = 1 / last_time();
+    for (double& rate : probe_rates_) rate = (rate + least) * share(random);
+    each_loop(plan_, [&](Index edge) { probe_rates_[edge] = 0; });
+    if (!job_.tangent[kInitial] && !job_.tangent[kLogInitial]) return;
+    for (Index k = 1; k < size_; k++) probe_[k] = share(random) / static_cast<double>(states_);
+  }
+
   // Unless a check fails, finds the probabilities at the stage's times and at its end.
   bool try_stage(const Stage& stage, Vector& end) {
-    Vector weights = begin(stage);
-    const std::size_t checks_from = weights.size() / series_.terms();
+    Vector weights = begin(stage), probe = probe_;
+    // The probe has only the last rows of the weights: those of the end, and of the checks.
+    const Index times = static_cast<Index>(stage.times.size());
     for (const Vector& check : series_.checks(stage.length)) append(weights, check);
     Vector sums(weights.size() / series_.terms() * size_);
-    each_block(stage, [&](Index first, Index count) { add(sums, weights, first, count, terms_); });
-    for (const double* check = sums.data() + checks_from * size_;
-         check != sums.data() + sums.size(); check += size_) {
-      if (!(sum<double>(0, size_, [&](auto at) { return magnitude(at(check)); }) < kTolerance)) {
-        return false;
-      }
+    Vector probe_weights(weights.begin() + times * series_.terms(), weights.end());
+    Vector probe_sums(probe.empty() ? 0 : sums.size() - times * size_);
+    each_block(stage, [&](Index first, Index count) {
+      add(sums, weights, first, count, terms_);
+      if (probe.empty()) return;
+      find_tangent_terms(probe_rates_, probe, count);
+      add(probe_sums, probe_weights, first, count, d_terms_);
+    });
+    const double error = worst_check(sums, times + 1);
+    if (!(error < kShare * budget_)) return false;
+    if (!probe.empty()) {
+      const double noise = 16 * Limits<double>::epsilon() * series_.pace() * stage.length;
+      const double allowed = kShare * kTolerance * (1 + norm(probe_sums.data())) + noise;
+      if (!(worst_check(probe_sums, 1) < allowed)) return false;
+      std::copy_n(probe_sums.begin(), size_, probe_.begin());
     }
+    budget_ -= error;
     end = hand_out(stage, sums, probs_);
     return true;
+  }
+
+  double norm(const double* x) const {
+    return sum<double>(0, size_, [&](auto at) { return magnitude(at(x)); });
+  }
+
+  // The largest norm among the rows of `sums` from `first` on, or NaN.
+  double worst_check(const Vector& sums, Index first) const {
+    double worst = 0;
+    for (std::size_t row = first * size_; row < sums.size() && !std::isnan(worst); row += size_) {
+      worst = std::max(norm(&sums[row]), worst);
+    }
+    return worst;
+  }
+
+  // Finds the tangents of the block in `terms_` from that of its first, which becomes the next's.
+  void find_tangent_terms(const Vector& d_rates, Vector& d_p, Index count) {
+    for (Index k = 0; k < count; k++) {
+      std::copy(d_p.begin(), d_p.end(), d_terms_[k]);
+      series_.jvp(terms_[k], terms_[k + 1], d_rates.data(), d_p.data(), d_terms_[kBlock]);
+      std::copy_n(d_terms_[kBlock], size_, d_p.begin());
+    }
   }
 
   void jvp(bool has_tangents) {
@@ -156,11 +230,7 @@ class Transient {
       scale(by_time.data() + r * series_.terms(), series_.terms(), d_times_[stage.times[r]]);
     }
     each_block(stage, [&](Index first, Index count) {
-      for (Index k = 0; k < count; k++) {
-        std::copy(d_p.begin(), d_p.end(), d_terms_[k]);
-        series_.jvp(terms_[k], terms_[k + 1], d_rates.data(), d_p.data(), d_terms_[kBlock]);
-        std::copy_n(d_terms_[kBlock], size_, d_p.begin());
-      }
+      find_tangent_terms(d_rates, d_p, count);
       add(sums, weights, first, count, d_terms_);
       add(sums, by_time, first, count, terms_);
     });
@@ -253,9 +323,19 @@ class Transient {
   // Adds a block of terms to a row of `sums` for each row of `weights`.
   void add(Vector& sums, Vector& weights, Index first, Index count, Matrix<double> terms) const {
     if (weights.empty()) return;
-    const Matrix<double> block{weights.data() + first, series_.terms()};
-    const Index rows = static_cast<Index>(weights.size()) / series_.terms();
-    add_product<double>({sums.data(), size_}, block, terms, rows, count, size_);
+    const Matrix<double> block{weights.data() + first, series_.terms()}, to{sums.data(), size_};
+    // Far from its own time, a row has no weight.
+    const auto is_idle = [&](Index r) {
+      return std::all_of(block[r], block[r] + count, is_zero<double>);
+    };
+    Index top = 0, bottom = static_cast<Index>(weights.size()) / series_.terms();
+    while (top < bottom && is_idle(top)) top++;
+    while (top < bottom && is_idle(bottom - 1)) bottom--;
+    if (top == bottom) return;
+    series_.in_strips(count, [&](Index begin, Index end) {
+      add_product(to.from(top, begin), block.from(top, 0), terms.from(0, begin), bottom - top,
+                  count, end - begin);
+    });
   }
 
   // Copies the rows of a stage's times to their places, and returns that of its end.
@@ -301,6 +381,8 @@ class Transient {
   const Matrix<double> terms_, d_terms_;
   Exact per_mass_;
   Vector times_, d_times_;
+  Vector probe_, probe_rates_;
+  double budget_ = 0;  // what is left of the tolerance
   std::vector<Stage> stages_;
 };
 

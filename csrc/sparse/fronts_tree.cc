@@ -4,6 +4,7 @@
 #include <new>
 #include <utility>
 
+#include "batch/interrupts.h"
 #include "batch/threads.h"
 
 namespace ctmc {
@@ -20,7 +21,8 @@ Index work_of(const Front& front) {
 
 }  // namespace
 
-FrontTree::FrontTree(const FrontPlan& plan) : front_of(1), threads_(*plan.threads) {
+FrontTree::FrontTree(const FrontPlan& plan)
+    : front_of(1), threads_(*plan.threads), interrupts_(*plan.interrupts) {
   const Index count = plan.parent.size;
   fronts.reserve(count);
   for (Index f = 0, slot = 1; f < count; f++) {
@@ -82,7 +84,10 @@ void FrontTree::in_blocks(Index rows, Index row_cost,
 void FrontTree::share(Index count, Index cost, const std::function<void(Index)>& body) const {
   const auto work = [&](Chunks& chunks) {
     do {
-      for (Index i = chunks.begin(); i < chunks.end(); i++) body(i);
+      for (Index i = chunks.begin(); i < chunks.end(); i++) {
+        interrupts_.poll();
+        body(i);
+      }
     } while (chunks.next());
   };
   if (!share_rows(threads_, count, 1, cost / count + 1, work)) throw std::bad_alloc();

@@ -54,6 +54,7 @@ class FrontTree {
   void share(Index count, Index cost, const std::function<void(Index)>& body) const;
 
   const Threads& threads_;
+  const Interrupts& interrupts_;
   std::vector<Wave> waves_;
 };
 

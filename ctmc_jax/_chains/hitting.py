@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
@@ -14,10 +13,13 @@ from ctmc_jax._base.status import HasStatus, register_result
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
+from ctmc_jax._chains.programs import jit_of_chains
+from ctmc_jax._chains.solvers import read_solver
 from ctmc_jax._chains.targets import read_targets
-from ctmc_jax._linalg import Scaled, read_backend, solve
+from ctmc_jax._linalg import Iteration, Scaled, read_backend, solve
 
-_ADVICE = "Only elimination can solve this. Use a smaller chain, or estimate with sample_paths."
+_SOLVERS = "auto", "elimination"
+_ADVICE = "On a CPU, solver='auto' takes an EdgeList of any size. Or estimate with sample_paths."
 
 
 @register_result
@@ -53,6 +55,9 @@ def hitting_times(
     log_rates: Rates = None,
     targets: ArrayLike,
     variance: bool = False,
+    solver: str = "auto",
+    tolerance: float = 1e-6,
+    max_steps: int = 20_000,
     backend: str = "auto",
 ) -> HittingTimes:
     """Computes the mean time until a chain first enters a target state, from every state.
@@ -62,7 +67,7 @@ def hitting_times(
         h_i = 0                                 if i is a target
         h_i = (1 + Σ_{j≠i} q_ij h_j) / q_i      otherwise
 
-    They are found by the same elimination as in `stationary`, so each keeps its relative accuracy.
+    They are found in the same way as in `stationary`, so each keeps its relative accuracy.
     For a one-step transition matrix, they are the mean numbers of steps.
 
     Args:
@@ -73,6 +78,9 @@ def hitting_times(
             and another's position is refused, so write such a label as a string.
         variance: Whether to find the variances too, by a second solve. Their errors are a few
             roundings of the squared mean. To count steps, a one-step matrix needs a diagonal.
+        solver: `"auto"` or `"elimination"`, as for `stationary`. Only the CPU kernel iterates.
+        tolerance: As for `stationary`.
+        max_steps: As for `stationary`.
         backend: As for `stationary`.
 
     Returns:
@@ -86,16 +94,25 @@ def hitting_times(
         >>> print(cj.hitting_times(rates, targets=2).times.round(4))
         [0.75 0.25 0.  ]
     """
-    chains = _read_chains(rates, log_rates, backend)
+    iteration = read_solver(solver, _SOLVERS, tolerance, max_steps)
+    chains = _read_chains(rates, log_rates, backend, iteration)
     given = read_targets(targets, chains, mask_axes=1)
-    result = HittingTimes(*_until_stopped(chains, given, 1, backend))
+    options = {"backend": backend, "iteration": iteration}
+    result = HittingTimes(*_until_stopped(chains, given, mask_axes=1, **options))
     if variance:
-        result = _with_variance(result, chains, given, backend)
+        result = _with_variance(chains, result, given, **options)
     return explained(result, chains, targets=given)
 
 
 def absorption_probabilities(
-    rates: Rates = None, *, log_rates: Rates = None, targets: ArrayLike, backend: str = "auto"
+    rates: Rates = None,
+    *,
+    log_rates: Rates = None,
+    targets: ArrayLike,
+    solver: str = "auto",
+    tolerance: float = 1e-6,
+    max_steps: int = 20_000,
+    backend: str = "auto",
 ) -> Probabilities:
     """Computes the probability that a chain enters each target first, from every state.
 
@@ -113,6 +130,9 @@ def absorption_probabilities(
         log_rates: The logarithms of the rates, instead.
         targets: A list of k states, or boolean masks `[..., k, n]` of k sets of states. They
             are named as for `hitting_times`.
+        solver: `"auto"` or `"elimination"`, as for `stationary`. Only the CPU kernel iterates.
+        tolerance: As for `stationary`.
+        max_steps: As for `stationary`.
         backend: As for `stationary`.
 
     Returns:
@@ -127,15 +147,18 @@ def absorption_probabilities(
         >>> print(cj.absorption_probabilities(rates, targets=[1, 2]).probs[0])
         [0.25 0.75]
     """
-    chains = _read_chains(rates, log_rates, backend)
+    iteration = read_solver(solver, _SOLVERS, tolerance, max_steps)
+    chains = _read_chains(rates, log_rates, backend, iteration)
     given = read_targets(targets, chains, mask_axes=2)
-    result = Probabilities(*_until_stopped(chains.rescaled()[0], given, 2, backend))
-    return explained(result, chains, targets=given)
+    found = _until_stopped(
+        chains.rescaled()[0], given, mask_axes=2, backend=backend, iteration=iteration
+    )
+    return explained(Probabilities(*found), chains, targets=given)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@jit_of_chains("backend", "iteration")
 def _with_variance(
-    mean: HittingTimes, chains: Chains, targets: Array, backend: str
+    chains: Chains, mean: HittingTimes, targets: Array, backend: str, iteration: Iteration | None
 ) -> HittingTimes:
     """Half the mean square is the mean time of a chain that each state slows by its own mean."""
     graph, rates = chains.graph, chains.keeping().broadcast(mean.status.shape)
@@ -143,7 +166,9 @@ def _with_variance(
     logs = logs[..., graph.pattern.sources] if graph.pattern else logs[..., None]
     logs = jnp.broadcast_to(-logs, rates.shape) if rates.log is None else rates.log - logs
     slowed = dataclasses.replace(chains, rates=Scaled(rates.factor, logs))
-    half_square, _, status = _until_stopped(slowed, targets, 1, backend)
+    half_square, _, status = _until_stopped(
+        slowed, targets, mask_axes=1, backend=backend, iteration=iteration
+    )
     finite = (half_square < jnp.finfo(chains.dtype).max / 2) & (mean.times < jnp.inf)
     times = jnp.where(finite, mean.times, 0)
     # A step lasts exactly 1, where a holding time of that mean has a variance of 1.
@@ -153,13 +178,19 @@ def _with_variance(
     return HittingTimes(mean.times, mean.log_times, jnp.maximum(mean.status, status), variance)
 
 
-def _read_chains(rates: Rates, log_rates: Rates, backend: str) -> Chains:
-    check_size = functools.partial(solve.check_elimination, backend=read_backend(backend))
+def _read_chains(
+    rates: Rates, log_rates: Rates, backend: str, iteration: Iteration | None
+) -> Chains:
+    check_size = functools.partial(
+        solve.check_elimination, backend=read_backend(backend), iteration=iteration
+    )
     return Chains.of(rates, log_rates, check_size=check_size, advice=_ADVICE)
 
 
-@functools.partial(jax.jit, static_argnames=("mask_axes", "backend"))
-def _until_stopped(chains: Chains, targets: Array, mask_axes: int, backend: str) -> Sequence[Array]:
+@jit_of_chains("mask_axes", "backend", "iteration")
+def _until_stopped(
+    chains: Chains, targets: Array, mask_axes: int, backend: str, iteration: Iteration | None
+) -> Sequence[Array]:
     """Solves for hitting times if `mask_axes` is 1, and for absorption probabilities if it is 2."""
     size = chains.graph.size
     if targets.dtype == bool:
@@ -173,8 +204,8 @@ def _until_stopped(chains: Chains, targets: Array, mask_axes: int, backend: str)
     masks = jnp.broadcast_to(masks, (*batch, *masks.shape[-mask_axes:]))
     rates = chains.broadcast(batch)
     if mask_axes == 2:
-        return solve.until_stopped(chains.graph, rates, masks, False, backend)
+        return solve.until_stopped(chains.graph, rates, masks, False, backend, iteration)
     times, logs, status = solve.until_stopped(
-        chains.graph, rates, masks[..., None, :], True, backend
+        chains.graph, rates, masks[..., None, :], True, backend, iteration
     )
     return times[..., 0], logs[..., 0], status

@@ -1,26 +1,26 @@
 """The stationary distribution of a batch of chains."""
 
 import functools
-import numbers
 
-import jax
 from jax.typing import ArrayLike
 
 from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._chains import iterated
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
+from ctmc_jax._chains.programs import jit_of_chains
 from ctmc_jax._chains.solution import Solution
-from ctmc_jax._linalg import Scaled, read_backend, solve
+from ctmc_jax._chains.solvers import read_solver
+from ctmc_jax._linalg import Graph, Iteration, Scaled, read_backend, solve
 
-_SOLVERS = "elimination", "lu", "power", "gmres"
+_SOLVERS = "auto", "elimination", "lu", "power", "gmres"
 
 
 def stationary(
     rates: Rates = None,
     *,
     log_rates: Rates = None,
-    solver: str = "elimination",
+    solver: str = "auto",
     initial: ArrayLike | None = None,
     tolerance: float = 1e-6,
     max_steps: int = 20_000,
@@ -33,12 +33,13 @@ def stationary(
 
         Σ_{i≠j} π_i q_ij = π_j Σ_{i≠j} q_ji        and        Σ_j π_j = 1
 
-    The default solver is the elimination of Grassmann, Taksar and Heyman (1985). It never
+    Most chains are solved by the elimination of Grassmann, Taksar and Heyman (1985). It never
     subtracts, so even the smallest probability keeps its relative accuracy. If a chain has several
     closed classes, it returns the limit from `initial`, with the status `NOT_UNIQUE`.
 
-    The other solvers report `OK` only where they prove that every probability has a relative error
-    below `tolerance`. Otherwise, and for several closed classes, they report `NOT_CONVERGED`.
+    Where elimination would be slow or too large, `"auto"` iterates. An iteration is `OK` only if it
+    proves that every probability has a relative error below `tolerance`. Otherwise, and for several
+    closed classes, `"auto"` eliminates after all if it can, and the rest are `NOT_CONVERGED`.
 
     Args:
         rates: `[..., n, n]`, where `rates[..., i, j]` is the rate from i to j. The diagonal does
@@ -46,13 +47,13 @@ def stationary(
             serve. One that shows a transpose or a leak makes the row `INVALID_INPUT`. A sparse
             chain is an `EdgeList`, a SciPy sparse matrix or a `BCOO`.
         log_rates: The logarithms of the rates, instead.
-        solver: `"elimination"`, `"lu"`, `"power"` or `"gmres"`.
+        solver: `"auto"`, `"elimination"`, `"lu"`, `"power"` or `"gmres"`.
         initial: `[..., n]`, the start distribution, uniform by default. It matters only for a chain
             with several closed classes, solved by elimination.
-        tolerance: The relative error that `"lu"`, `"power"` and `"gmres"` must prove. On a
-            TPU, which has no float64, it is at least 0.01.
-        max_steps: About how many products with the rates `"power"` and `"gmres"` may spend on each
-            of the answer, its proof and a derivative.
+        tolerance: The relative error that an iteration must prove. On a TPU, which has no float64,
+            it is at least 0.01.
+        max_steps: About how many products with the rates an iteration may spend on each of the
+            answer, its proof and a derivative.
         backend: What runs the elimination: `"native"`, the CPU kernel; `"xla"`; or `"auto"`, which
             is the kernel wherever it can run.
 
@@ -75,31 +76,32 @@ def stationary(
         >>> print(f"{gradient[0, 1]:.4f}")
         -0.1875
     """
-    if solver not in _SOLVERS:
-        raise ValueError(f"Unknown solver {solver!r}. Use one of {', '.join(_SOLVERS)}.")
-    if not (isinstance(tolerance, numbers.Real) and 0 < float(tolerance) < 1):
-        raise ValueError(f"tolerance is {tolerance!r}, but must be a fixed number between 0 and 1.")
-    if not (isinstance(max_steps, numbers.Integral) and 0 < int(max_steps) <= 2**30):
-        raise ValueError(
-            f"max_steps is {max_steps!r}, but must be a fixed integer from 1 to 2**30."
-        )
+    iteration = read_solver(solver, _SOLVERS, tolerance, max_steps)
     backend = read_backend(backend)
-    advice = "Use solver='gmres' or solver='power'."
     eliminates = functools.partial(solve.check_elimination, backend=backend)
     check_size = {"elimination": eliminates, "lu": solve.check_dense}.get(solver)
-    chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice)
-    options = None if solver == "elimination" else iterated.Options(solver, tolerance, max_steps)
+    chains = Chains.of(rates, log_rates, check_size=check_size, advice="Use solver='auto'.")
     start = chains.initial(initial)
-    result = _stationary(chains.rescaled()[0], start, options, backend)
-    return explained(result, chains, initial=start)
+    options = {"solver": solver, "iteration": iteration, "backend": backend}
+    return explained(_stationary(chains.rescaled()[0], start, **options), chains, initial=start)
 
 
-@functools.partial(jax.jit, static_argnames=("options", "backend"))
+@jit_of_chains("solver", "iteration", "backend")
 def _stationary(
-    chains: Chains, initial: Scaled | None, options: iterated.Options | None, backend: str
+    chains: Chains, initial: Scaled | None, solver: str, iteration: Iteration | None, backend: str
 ) -> Solution:
     batch = batch_shape(rates=chains.batch, initial=initial.shape[:-1] if initial else ())
     rates, start = chains.broadcast(batch), initial and initial.broadcast(batch, chains.dtype)
-    if options:
-        return iterated.stationary(chains.graph, rates, start, options)
-    return Solution(*solve.stationary(chains.graph, rates, start, backend))
+    if solver == "auto" and _is_refused(chains.graph, backend, iteration):
+        solver = "gmres"
+    if iteration and solver != "auto":
+        return iterated.stationary(chains.graph, rates, start, iterated.Options(solver, *iteration))
+    return Solution(*solve.stationary(chains.graph, rates, start, backend, iteration))
+
+
+def _is_refused(graph: Graph, backend: str, iteration: Iteration | None) -> bool:
+    try:
+        solve.check_elimination(graph, backend, iteration)
+    except ValueError:
+        return True
+    return False

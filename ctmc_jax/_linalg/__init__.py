@@ -24,6 +24,7 @@ from ctmc_jax._linalg.graph import (
 )
 from ctmc_jax._linalg.groups import Groups, ranks
 from ctmc_jax._linalg.native import call, library, tables
+from ctmc_jax._linalg.native.fronts import Iteration
 from ctmc_jax._linalg.plan import IndexTable, Pattern
 from ctmc_jax._linalg.rows import map_rows
 from ctmc_jax._linalg.scaled import Scaled
@@ -40,6 +41,7 @@ __all__ = [
     "Graph",
     "Groups",
     "IndexTable",
+    "Iteration",
     "Pattern",
     "Scaled",
     "Sparse",

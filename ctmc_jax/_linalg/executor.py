@@ -19,9 +19,16 @@ MAX_FRONT_BYTES = 4 * 10**9
 
 # The kernel solves a sparse chain of more states than this by fronts, a row at a time.
 MOST_STATES_WITHOUT_FRONTS = 1000
-# It puts one row in each lane of a vector while a block of rows fits the cache, which is while a
-# row holds this many numbers. A dense chain, or an ensemble with long runs of columns, can fill the
-# vectors by itself, and so does that sooner.
+# `solver="auto"` first tries to iterate if the fronts would cost more than this many steps.
+LEAST_STEPS_TO_ITERATE = 2000
+# Before the fronts of a far larger chain are planned, it is contracted to this many states. That
+# shows in a second if it is far past the limit.
+CONTRACTED_STATES = 40_000
+# Of chains with more edges than this, only the last few compiled programs are kept.
+MOST_EDGES_KEPT, LARGE_PROGRAMS_KEPT = 20_000, 8
+# The kernel puts one row in each lane of a vector while a block of rows fits the cache, which is
+# while a row holds this many numbers. A dense chain, or an ensemble with long runs of columns, can
+# fill the vectors by itself, and so does that sooner.
 MOST_IN_LANES, MOST_IN_LANES_IF_LONG_RUNS, LONG_RUN = 2**18, 2**14, 64
 MOST_DENSE_STATES_IN_LANES, MOST_TRANSIENT_STATES_IN_LANES = 96, 40
 # A sum's rounding error grows with its terms. Runs are cut short, and longer sums use float64.

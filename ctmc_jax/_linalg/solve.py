@@ -1,6 +1,7 @@
 """The solves of a batch of chains, on either executor.
 
-In each call, all the arrays have one float type and the same batch axes, which come first.
+In each call, all the arrays have one float type and the same batch axes, which come first. Given
+an `iteration`, the kernel solves a large sparse chain by that where it is cheaper.
 """
 
 import contextlib
@@ -27,13 +28,17 @@ _STATUS = jax.ShapeDtypeStruct((), jnp.int32)
 
 
 def stationary(
-    graph: Graph, rates: Scaled, initial: Scaled | None, backend: str
+    graph: Graph,
+    rates: Scaled,
+    initial: Scaled | None,
+    backend: str,
+    iteration: fronts.Iteration | None = None,
 ) -> Sequence[Array]:
     """Each chain's limit from the `[..., n]` start, as the fields of a `Solution`."""
 
     def solve(executor: Executor, inputs: tuple) -> tuple[Sequence[Array], Any]:
         if executor.native:
-            return native.stationary(graph, *inputs), True
+            return native.stationary(graph, *inputs, iteration=iteration), True
         return xla_stationary.stationary(executor, graph, *inputs)
 
     by_state = jax.ShapeDtypeStruct((graph.size,), rates.dtype)
@@ -50,7 +55,12 @@ def stationary(
 
 
 def until_stopped(
-    graph: Graph, rates: Scaled, masks: Float[Array, "*batch sets n"], timed: bool, backend: str
+    graph: Graph,
+    rates: Scaled,
+    masks: Float[Array, "*batch sets n"],
+    timed: bool,
+    backend: str,
+    iteration: fronts.Iteration | None = None,
 ) -> Sequence[Array]:
     """The `[..., n, sets]` chances of entering each set first, their logarithms, and the status.
 
@@ -60,7 +70,7 @@ def until_stopped(
 
     def solve(executor: Executor, inputs: tuple[Scaled, Array]) -> tuple[Sequence[Array], Any]:
         if executor.native:
-            return native.until_stopped(graph, *inputs, timed=timed), True
+            return native.until_stopped(graph, *inputs, timed=timed, iteration=iteration), True
         return hitting.until_stopped(executor, graph, *inputs, timed=timed)
 
     answers = jax.ShapeDtypeStruct((graph.size, masks.shape[-2]), rates.dtype)
@@ -75,17 +85,19 @@ def until_stopped(
     )
 
 
-def check_elimination(graph: Graph, backend: str) -> None:
-    """Raises `ValueError` if the chain is too large to eliminate, as far as tracing can tell."""
+def check_elimination(
+    graph: Graph, backend: str, iteration: fronts.Iteration | None = None
+) -> None:
+    """Raises `ValueError` if the chain is too large for these solves, as far as tracing tells."""
     if not graph.pattern:
         check_dense(graph)
     elif not may_use_kernel(backend):
         with suggesting_kernel():
             steps.check_size(graph.pattern)
-    elif native.has_fronts(graph) and not fronts.fits(graph.pattern):
+    elif not iteration and native.has_fronts(graph) and not fronts.fits(graph.pattern):
         raise ValueError(
-            f"Eliminating this chain of {graph.size:,} states would take "
-            f"{fronts.tree_of(graph.pattern).bytes / 1e9:,.1f} GB of memory, past the "
+            f"Eliminating this chain of {graph.size:,} states would take at least "
+            f"{fronts.least_bytes(graph.pattern) / 1e9:,.1f} GB of memory, past the "
             f"limit of {MAX_FRONT_BYTES / 1e9:g} GB."
         )
 

@@ -165,8 +165,11 @@ def test_float64_is_used_only_where_the_platform_has_it(platform):
     [
         ({"tolerance": 0}, "tolerance is 0"),
         ({"max_steps": 1.5}, "max_steps is 1.5"),
-        ({"rates": np.broadcast_to(1.0, (5000, 5000))}, "past the limit.*solver='gmres'"),
-        ({"rates": cj.EdgeList([0], [5000], [1.0]), "solver": "lu"}, "limit.*solver='gmres'"),
+        (
+            {"rates": np.broadcast_to(1.0, (5000, 5000)), "solver": "elimination"},
+            "limit.*solver='auto'",
+        ),
+        ({"rates": cj.EdgeList([0], [5000], [1.0]), "solver": "lu"}, "limit.*solver='auto'"),
     ],
 )
 def test_refusals(arguments, message):

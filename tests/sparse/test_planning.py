@@ -1,8 +1,13 @@
 """What is refused, and what the kernel makes of its plan and its threads."""
 
+import gc
 import os
+import signal
 import subprocess
 import sys
+import threading
+import time
+import weakref
 
 import jax
 import numpy as np
@@ -17,18 +22,60 @@ from ctmc_jax._linalg.native import call, chains, fronts, tables
 def test_too_much_fill_is_refused_with_the_estimate_and_the_way_out():
     ends = np.random.default_rng(0).integers(40_000, size=(2, 400_000))
     edges = cj.EdgeList(*ends, np.ones(400_000))
-    with pytest.raises(ValueError, match=r"take \d+\.\d GB.*limit of 4 GB.*solver='gmres'"):
-        cj.stationary(edges)
-    with pytest.raises(ValueError, match=r"limit of 4 GB.*sample_paths"):
-        cj.hitting_times(edges, targets=0)
+    with pytest.raises(ValueError, match=r"least \d+\.\d GB.*limit of 4 GB.*solver='auto'"):
+        cj.stationary(edges, solver="elimination")
+    with pytest.raises(ValueError, match=r"limit of 4 GB.*solver='auto'"):
+        cj.hitting_times(edges, targets=0, solver="elimination")
+
+
+def test_a_chain_far_past_the_limit_is_refused_without_planning_all_of_it(monkeypatch):
+    monkeypatch.setattr(fronts, "CONTRACTED_STATES", 1000)
+    monkeypatch.setattr(fronts, "MAX_FRONT_BYTES", 4e6)
+    tangled = cj.EdgeList(
+        *np.random.default_rng(0).integers(20_000, size=(2, 60_000)), np.ones(60_000)
+    )
+    planned = fronts.tree_of.cache_info().misses
+    with pytest.raises(ValueError, match="past the limit"):
+        cj.stationary(tangled, solver="elimination")
+    assert fronts.tree_of.cache_info().misses == planned
+    assert fronts.fits(queues(71)._graph.pattern)
+
+
+def test_the_programs_of_large_chains_are_let_go():
+    def solved(size):
+        states = np.arange(30_000) % size
+        edges = cj.EdgeList(states, (states + 1) % size, np.ones(30_000))
+        cj.stationary(edges).check()
+        return weakref.ref(edges._graph)
+
+    graphs = [solved(size) for size in range(2, 20)]
+    gc.collect()
+    assert graphs[0]() is None
+
+
+def test_ctrl_c_stops_a_long_solve():
+    ring = cj.EdgeList(np.arange(20_000), np.roll(np.arange(20_000), 1), np.ones(20_000))
+    solve = jax.jit(lambda times: cj.transient(ring, initial=np.eye(1, 20_000)[0], times=times))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        solve(1.0).check()
+        timer = threading.Timer(0.2, signal.raise_signal, [signal.SIGINT])
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            solve(1e7).check()  # This would take a minute.
+        start = time.monotonic()
+        solve(1.0).check()
+        assert time.monotonic() - start < 5
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_the_xla_executor_names_the_kernel_and_the_iterative_solvers():
     edges = cj.EdgeList(
         *np.random.default_rng(0).integers(6000, size=(2, 200_000)), np.ones(200_000)
     )
-    with pytest.raises(ValueError, match=r"native kernel.*CPU.*solver='gmres'"):
-        cj.stationary(edges, backend="xla")
+    with pytest.raises(ValueError, match=r"native kernel.*CPU.*solver='auto'"):
+        cj.stationary(edges, solver="elimination", backend="xla")
 
 
 def test_a_large_chain_is_refused_by_an_accelerator_and_solved_on_its_hosts_cpu(monkeypatch):

@@ -17,7 +17,7 @@ def ring(size):
 
 
 def test_a_counting_process_keeps_the_relative_accuracy_of_its_tails():
-    times = np.array([900, 0, 0.5, 30])
+    times = np.array([900, 0, 0.5, 30, 2600])
     result = cj.transient(ring(5000), initial=np.arange(5000) == 0, times=times).check()
     expected = scipy.stats.poisson.logpmf(np.arange(5000), times[:, None])
     shown = expected > np.log(1e-280)
@@ -25,11 +25,26 @@ def test_a_counting_process_keeps_the_relative_accuracy_of_its_tails():
     assert (result.log_probs[~shown] < np.log(1e-279)).all()
 
 
-@pytest.mark.parametrize("time", [3e3, 2e5, 1e9])
+@pytest.mark.parametrize("time", [3e4, 2e5, 1e9])
 def test_a_pulse_that_circles_a_ring_is_not_smoothed_away(time, x64):
     got = cj.transient(ring(1200), initial=np.arange(1200) == 0, times=time).check().probs
     expected = np.fft.ifft(np.exp(time * np.expm1(-2j * np.pi * np.arange(1200) / 1200))).real
     assert abs(got - expected).sum() < 1e-9
+
+
+@pytest.mark.parametrize("time", [3e3, 4e4])
+def test_derivatives_that_circle_a_ring_at_rest_are_not_smoothed_away(time, x64):
+    def probs(rates, start):
+        return cj.transient(ring(1200).with_values(rates), initial=start, times=time).probs
+
+    ones, first = np.ones(1200), np.eye(1, 1200)[0]
+    walk = np.fft.ifft(np.exp(time * np.expm1(-2j * np.pi * np.arange(1200) / 1200))).real
+    by_rate = jax.jvp(lambda rates: probs(rates, ones), [ones], [first])[1]
+    by_start = jax.jvp(lambda start: probs(ones, start), [ones], [first])[1]
+    of_first = jax.grad(lambda rates: probs(rates, ones)[0])(ones)
+    assert abs(1200 * by_rate - (walk - first)).sum() < 1e-7
+    assert abs(1200 * by_start - (walk - 1 / 1200)).sum() < 1e-7
+    assert abs(1200 * of_first - (walk - first)[-np.arange(1200)]).sum() < 1e-7
 
 
 def test_an_irregular_chain_agrees_with_scipy(x64):
@@ -88,9 +103,9 @@ def test_with_too_much_fill_it_goes_on_by_uniformisation_or_says_that_it_cannot(
     def at(time):
         return cj.transient(ring(4321), initial=np.arange(4321) == 0, times=time)
 
-    np.testing.assert_allclose(
-        at(2500.0).check().probs[2500], scipy.stats.poisson.pmf(2500, 2500), 1e-6
-    )
+    laps = 20_000 % 4321 + 4321 * np.arange(9)
+    expected = scipy.stats.poisson.pmf(laps, 20_000).sum()
+    np.testing.assert_allclose(at(2e4).check().probs[laps[0]], expected, 1e-6)
     assert at(1e9).status == cj.Status.NOT_CONVERGED
     assert np.isnan(jax.grad(lambda time: at(time).probs[0])(1e9))
     assert jax.grad(lambda time: jnp.where(at(time).status == 0, at(time).probs[0], 0))(1e9) == 0

@@ -22,7 +22,9 @@ def has_fronts(graph: Graph) -> bool:
     return bool(graph.pattern) and graph.size > MOST_STATES_WITHOUT_FRONTS
 
 
-def stationary(graph: Graph, rates: Scaled, initial: Scaled | None) -> list[Array]:
+def stationary(
+    graph: Graph, rates: Scaled, initial: Scaled | None, iteration: fronts.Iteration | None
+) -> list[Array]:
     """The fields of a `Solution`."""
     rows = _answers(graph.size) | {
         Field.RESIDUAL: (),
@@ -30,17 +32,22 @@ def stationary(graph: Graph, rates: Scaled, initial: Scaled | None) -> list[Arra
         Field.FORCING: graph.shape,
         Field.START_FORCING: (graph.size,),
     }
-    routine = Routine(*_plan(graph), rows, _coefficients, _batch_first(forcing.of_limit, graph))
+    plan = _plan(graph, iteration=iteration)
+    routine = Routine(*plan, rows, _coefficients, _batch_first(forcing.of_limit, graph))
     return routine((rates, initial), (RATES, INITIAL), [*_ANSWERS, Field.RESIDUAL])
 
 
-def until_stopped(graph: Graph, rates: Scaled, masks: Array, timed: bool) -> list[Array]:
+def until_stopped(
+    graph: Graph, rates: Scaled, masks: Array, timed: bool, iteration: fronts.Iteration | None
+) -> list[Array]:
     """The `[n, sets]` times or chances for `[sets, n]` masks, their logarithms, and the status."""
     sets = masks.shape[1]
     rows = _answers(graph.size, sets)
     rows |= {Field.STATE: (sets, *graph.shape), Field.FORCING: (sets, graph.size)}
     by_state = _batch_first(forcing.of_hitting, graph)
-    routine = Routine(*_plan(graph, sets, timed), rows, _coefficients, by_state)
+    routine = Routine(
+        *_plan(graph, sets, timed, iteration=iteration), rows, _coefficients, by_state
+    )
     return routine((rates, None, masks), (RATES, None, Role(Field.TARGETS)), _ANSWERS)
 
 
@@ -56,10 +63,14 @@ def _answers(*shape: int) -> dict[Field, tuple[int, ...]]:
 
 
 def _plan(
-    graph: Graph, answers: int = 1, timed: bool = False, by_fronts: bool = False
+    graph: Graph,
+    answers: int = 1,
+    timed: bool = False,
+    by_fronts: bool = False,
+    iteration: fronts.Iteration | None = None,
 ) -> tuple[str, IndexTable]:
     if graph.pattern and (by_fronts or has_fronts(graph)):
-        name, layout, plan = "fronts", (False, True), fronts.tables(graph.pattern)
+        name, layout, plan = "fronts", (False, True), fronts.tables(graph.pattern, iteration)
     else:
         name, (layout, plan) = "chain", tables.of_chain(graph.pattern, graph.size)
     return name, np.concatenate([tables.packed([[*layout, timed, answers]]), plan])

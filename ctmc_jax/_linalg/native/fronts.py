@@ -7,14 +7,23 @@ ordered likewise. Each cut becomes a front, whose *border* is the later states t
 import ctypes
 import functools
 import importlib.util
+import math
+import signal
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctmc_jax._linalg.executor import MAX_FRONT_BYTES
+from ctmc_jax._linalg.executor import CONTRACTED_STATES, LEAST_STEPS_TO_ITERATE, MAX_FRONT_BYTES
 from ctmc_jax._linalg.native import library
 from ctmc_jax._linalg.native.tables import offsets, packed
 from ctmc_jax._linalg.plan import IndexTable, Pattern
+
+
+class Iteration(NamedTuple):
+    """The relative error that an iteration must prove, and the steps that each solve may take."""
+
+    tolerance: float
+    max_steps: int
 
 
 class Tree(NamedTuple):
@@ -40,6 +49,12 @@ class Tree(NamedTuple):
         children = np.bincount(self.parent + 1, entries, len(entries) + 1)[1:]
         return 8.0 * (self.slots.sum() + (entries + children).max())
 
+    def steps(self, edges: int) -> float:
+        """About how many steps of an iteration take as long as the elimination."""
+        size = (self.pivots + self.border).astype(float)
+        products = (self.pivots * size * (size + 2 * self.border)).sum() / 3
+        return (products / 8 + 4 * self.slots.sum()) / (edges + 8 * len(self.position))
+
 
 @functools.lru_cache(maxsize=16)
 def tree_of(pattern: Pattern) -> Tree:
@@ -56,18 +71,42 @@ def tree_of(pattern: Pattern) -> Tree:
     return Tree(position[rank], parent[: len(pivots)], pivots, border[: len(pivots)])
 
 
+@functools.lru_cache(maxsize=16)
+def least_bytes(pattern: Pattern) -> float:
+    """The memory that elimination takes, or a part of it that is already past the limit."""
+    if pattern.size > 4 * CONTRACTED_STATES:
+        part = tree_of.__wrapped__(_contracted(pattern)).bytes
+        if part > MAX_FRONT_BYTES:
+            return part
+    return tree_of(pattern).bytes
+
+
 def fits(pattern: Pattern) -> bool:
     """Whether eliminating the chain takes at most `MAX_FRONT_BYTES` of memory."""
-    return tree_of(pattern).bytes <= MAX_FRONT_BYTES
+    return least_bytes(pattern) <= MAX_FRONT_BYTES
+
+
+def tables(pattern: Pattern, iteration: Iteration | None = None) -> IndexTable:
+    """The kernel's plan, which may iterate before it eliminates. See `read_fronts` in checks.cc."""
+    tolerance, steps = iteration or (1, 0)
+    if steps and fits(pattern):
+        # An iteration that fails has then cost less than the elimination that follows it.
+        worth = tree_of(pattern).steps(len(pattern.sources))
+        steps = min(steps, int(worth / 4)) if worth > LEAST_STEPS_TO_ITERATE else 0
+    # A program with a handler of its own means to go on after Ctrl-C.
+    interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    settings = interruptible, steps, math.ceil(-1024 * math.log2(tolerance))
+    return np.concatenate([_tables(pattern), packed([settings])])
 
 
 @functools.lru_cache(maxsize=4)
-def tables(pattern: Pattern) -> IndexTable:
-    """The kernel's plan. See `read_fronts` in checks.cc."""
-    size, tree = pattern.size, tree_of(pattern)
-    sources, targets = tree.position[pattern.sources], tree.position[pattern.targets]
+def _tables(pattern: Pattern) -> IndexTable:
+    size = pattern.size
     if not fits(pattern):
-        return packed([[size], [0], [0], [], [], [], tree.position, 0 * sources, sources, targets])
+        edges = 0 * pattern.sources, pattern.sources + 1, pattern.targets + 1
+        return packed([[size], [0], [0], [], [], [], np.arange(1, size + 1), *edges])
+    tree = tree_of(pattern)
+    sources, targets = tree.position[pattern.sources], tree.position[pattern.targets]
     first_pivot, first_link = offsets(tree.pivots), offsets(tree.border)
     fronts = np.arange(len(tree.parent))
     front_of, owner = np.repeat(fronts, tree.pivots), np.repeat(fronts, tree.border)
@@ -93,6 +132,21 @@ def tables(pattern: Pattern) -> IndexTable:
     edges = np.where(sources == targets, 0, slot), sources, targets
     links = first_link, tree.parent, neighbour, place
     return packed([[size], first_pivot, *links, tree.position, *edges])
+
+
+def _contracted(pattern: Pattern) -> Pattern:
+    """Merges states into nearby ones, and drops some edges. Neither makes elimination harder."""
+    rng, count = np.random.default_rng(0), CONTRACTED_STATES
+    group = np.full(pattern.size, -1, np.int32)
+    group[rng.choice(pattern.size, count, replace=False)] = np.arange(count)
+    for ends in [(pattern.sources, pattern.targets), (pattern.targets, pattern.sources)] * 4:
+        near = group[ends[0]]
+        joins = (near >= 0) & (group[ends[1]] < 0)
+        group[ends[1][joins]] = near[joins]
+    sources, targets = group[pattern.sources], group[pattern.targets]
+    kept = np.flatnonzero((sources >= 0) & (targets >= 0) & (sources != targets))
+    kept = kept[:: len(kept) // (20 * count) + 1]
+    return Pattern(count, sources[kept], targets[kept])
 
 
 def _undirected(size: int, sources: IndexTable, targets: IndexTable) -> Any:
