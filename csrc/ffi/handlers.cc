@@ -103,7 +103,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_ensemble, ctmc::kEnsemble, ctmc::binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_fronts, ctmc::kFronts, ctmc::binding());
 
 // library.py uses the kernel only if this is its `_VERSION`.
-extern "C" int ctmc_version() { return 2; }
+extern "C" int ctmc_version() { return 3; }
 
 // How many of portable, AVX2 and AVX-512, in that order, this processor can run.
 extern "C" int ctmc_instruction_sets() {

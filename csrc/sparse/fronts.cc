@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <memory>
 
+#include "sparse/scaled_product.h"
+
 namespace ctmc {
 namespace {
 
@@ -185,13 +187,15 @@ void Fronts<Number>::keep(const Front& front, Matrix<Number> square, Number* sto
 template <class Number>
 void Fronts<Number>::multiply(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index height,
                               Index depth, Index width) const {
-  const auto block = [&](Index top, Index bottom) {
-    add_product(c.from(top, 0), a.from(top, 0), b, bottom - top, depth, width);
+  const auto in_blocks = [&](Index count, Index cost, auto block) {
+    count* cost < kLeastSharedProduct ? block(0, count) : tree_.in_blocks(count, cost, block);
   };
-  if (height * depth * width < kLeastSharedProduct) {
-    block(0, height);
+  if constexpr (kPlain<Number>) {
+    in_blocks(height, depth * width, [&](Index top, Index bottom) {
+      add_product(c.from(top, 0), a.from(top, 0), b, bottom - top, depth, width);
+    });
   } else {
-    tree_.in_blocks(height, depth * width, block);
+    ScaledProduct::add(c, a, b, height, depth, width, in_blocks);
   }
 }
 

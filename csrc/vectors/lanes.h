@@ -225,6 +225,29 @@ CTMC_INLINE void swap_blocks(Real& a, Real& b, std::integer_sequence<int, I...> 
   a = even;
 }
 
+// The lanes `I` of `a` and then `b`.
+template <int... I, class Real>
+CTMC_INLINE Real shuffled(Real a, Real b) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, I...);
+#else
+  return __builtin_shuffle(a, b, Mask<Real>{I...});
+#endif
+}
+
+// Leaves the even lanes of both in `a`, and the odd ones in `b`. `zip` undoes it.
+template <class Real, int... I>
+CTMC_INLINE void unzip(Real& a, Real& b, std::integer_sequence<int, I...> /*lanes*/) {
+  b = shuffled<(2 * I + 1)...>(std::exchange(a, shuffled<(2 * I)...>(a, b)), b);
+}
+template <class Real, int... I>
+CTMC_INLINE void zip(Real& a, Real& b, std::integer_sequence<int, I...> /*lanes*/) {
+  constexpr int n = kLanes<Real>;
+  const Real low = shuffled<(I / 2 + I % 2 * n)...>(a, b);
+  b = shuffled<((I + n) / 2 + I % 2 * n)...>(a, b);
+  a = low;
+}
+
 // Transposes a square of as many vectors as each has lanes.
 template <class Real, int Block = 1>
 CTMC_INLINE void transpose(Real* square) {

@@ -49,12 +49,12 @@ struct At {
     if constexpr (kPackSize<Number> == 1) {
       return array[index];
     } else if constexpr (!kPlain<Number>) {
-      Pack<Number> pack{};
-      for (int i = 0; i < (Partial ? count : kPackSize<Number>); i++) {
-        pack.mantissa[i] = array[index + i].mantissa;
-        pack.exponent[i] = array[index + i].exponent;
-      }
-      return pack;
+      using Real = RealIn<Pack<Number>>;
+      const auto* parts = reinterpret_cast<const Element<Real>*>(array + index);
+      Pack<Number> pack;
+      each_half(pack, [&](Real& half, auto at) CTMC_LAMBDA { half = at(parts); });
+      unzip(pack.mantissa, pack.exponent, std::make_integer_sequence<int, kLanes<Real>>{});
+      return only(pack);
     } else if constexpr (Partial) {
       return load_lanes<Pack<Number>>(array + index, count);
     } else {
@@ -67,14 +67,24 @@ struct At {
     if constexpr (std::is_same_v<T, AnyPack>) {
       array[index] = pack;
     } else if constexpr (!kPlain<T>) {
-      for (int i = 0; i < (Partial ? count : kPackSize<T>); i++) {
-        array[index + i] = {pack.mantissa[i], pack.exponent[i]};
-      }
+      using Real = RealIn<AnyPack>;
+      auto* parts = reinterpret_cast<Element<Real>*>(array + index);
+      zip(pack.mantissa, pack.exponent, std::make_integer_sequence<int, kLanes<Real>>{});
+      each_half(pack, [&](Real half, auto at) CTMC_LAMBDA { at.store(parts, half); });
     } else if constexpr (Partial) {
       store_lanes(array + index, pack, count);
     } else {
       store_lanes(array + index, pack);
     }
+  }
+
+  // Wide numbers fill two vectors with their parts. Calls `body(vector, its place)` for each.
+  template <class Real, class Body>
+  CTMC_INLINE void each_half(Wide<Real>& halves, Body body) const {
+    constexpr int lanes = kLanes<Real>;
+    if (Partial && 2 * count < lanes) return body(halves.mantissa, At{0, 2 * count});
+    body(halves.mantissa, At<false>{0});
+    body(halves.exponent, At{lanes, 2 * count - lanes});
   }
 
   // The pack, with `other` past the end of the array.
