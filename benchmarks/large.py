@@ -108,7 +108,9 @@ def _absorption_cases(quick: bool) -> list[Case]:
     return [model.case(contenders, partial(model.by_scipy, sparse.absorption, masks=masks))]
 
 
-def _transient(model: _Model, last: float, stiff: bool = False, gradient: bool = False) -> Case:
+def _transient(
+    model: _Model, last: float, stiff: bool = False, gradient: bool = False, by_loop: bool = False
+) -> Case:
     start, times = np.eye(1, model.states, model.likely)[0], np.linspace(0, last, 21)
 
     def ours(rates: Any) -> Any:
@@ -120,6 +122,8 @@ def _transient(model: _Model, last: float, stiff: bool = False, gradient: bool =
         return lambda rates: np.maximum(model.by_scipy(function, rates, **options), _FLOOR)
 
     name, theirs, reference = "SciPy expm_multiply", *[by(sparse.expm_multiply)] * 2
+    if by_loop:
+        name, theirs, reference = "SciPy uniformisation", *[by(sparse.uniformisation)] * 2
     if stiff:
         name, theirs = "SciPy BDF", by(sparse.integrate, method="BDF", tolerance=1e-4)
         reference = by(sparse.integrate, method="BDF", tolerance=1e-9)
@@ -127,7 +131,7 @@ def _transient(model: _Model, last: float, stiff: bool = False, gradient: bool =
         Contender(OURS, ours, gradient=gradient, answer="checked"),
         Contender(name, theirs, "host"),
     ]
-    return model.case(contenders, reference, repeats=5)
+    return model.case(contenders, reference, repeats=1 if by_loop else 5)
 
 
 def _transient_cases(quick: bool) -> list[Case]:
@@ -139,6 +143,46 @@ def _transient_cases(quick: bool) -> list[Case]:
         epidemic,
         _transient(_square(chains.toggle, 120), 10),
         _transient(_square(chains.tandem, 316), 200),
+    ]
+
+
+def _polling(stations: int) -> Case:
+    model = _Model(chains.polling, stations, 3 * stations * 2 ** (stations - 1))
+    masks = chains.first_served(stations)
+
+    def ours(rates: Any) -> Any:
+        return cj.absorption_probabilities(model.edges(rates), targets=masks).probs
+
+    theirs = partial(model.by_scipy, sparse.iterated_absorption, masks=masks)
+    contenders = [
+        Contender(OURS, ours, gradient=True, answer="checked"),
+        Contender("SciPy iteration", partial(theirs, tolerance=1e-7), "host"),
+    ]
+    return model.case(contenders, partial(theirs, tolerance=1e-9), repeats=1)
+
+
+def _overloaded(side: int) -> Case:
+    """SciPy's probabilities underflow, so only those above e^−500 are compared."""
+    model = _square(chains.overloaded, side, likely=side * (side - 1))
+
+    def by(function: Callable) -> Callable:
+        return lambda rates: np.fmax(model.by_scipy(function, rates, likely=model.likely), -500)
+
+    contenders = [
+        Contender(OURS, lambda rates: model.log_probs(rates).clip(-500), answer="checked"),
+        Contender(_SCIPY, by(sparse.log_stationary), "host"),
+    ]
+    return model.case(contenders, by(sparse.refined_log_stationary), tolerance=1e-5, repeats=5)
+
+
+def _demanding_cases(quick: bool) -> list[Case]:
+    stations, side, people = (7, 40, 60) if quick else (12, 316, 1000)
+    epidemic = _Model(chains.epidemic, people, (people + 1) * (people + 2) // 2, likely=1)
+    return [
+        _polling(stations),
+        _stationary(_square(chains.tandem, side)),
+        _overloaded(side),
+        _transient(epidemic, 10, by_loop=True),
     ]
 
 
@@ -193,4 +237,5 @@ GROUPS = [
     _group("large-first", "One solve in a new process", _first_cases, _once),
     _group("large-absorption", "The chances of three fates", _absorption_cases),
     _group("large-transient", "Transient distributions at 21 times", _transient_cases),
+    _group("large-demanding", "Tangled chains, and wide ranges", _demanding_cases),
 ]

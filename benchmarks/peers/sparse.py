@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 import scipy.integrate
+import scipy.stats
 from scipy import sparse
 from scipy.sparse import linalg
 
@@ -53,6 +54,31 @@ def absorption(q: sparse.csr_array, masks: np.ndarray, solve: Solver = SOLVERS[0
     chances, free = masks.T.astype(float), ~masks.any(0)
     chances[free] = solve(q[free][:, free].tocsc(), -q[free] @ chances)
     return chances
+
+
+def iterated_absorption(q: sparse.csr_array, masks: np.ndarray, tolerance: float) -> np.ndarray:
+    """The same by Jacobi's iteration, until every state's chances sum to nearly 1."""
+    free = ~masks.any(0)
+    jumps = sparse.eye_array(len(free)) - sparse.diags_array(free / q.diagonal()) @ q
+    jumps, chances = jumps.tocsr(), masks.T.astype(float)
+    jumps.eliminate_zeros()
+    while chances.sum(1).min() < 1 - tolerance:
+        for _ in range(100):
+            chances = jumps @ chances
+    return chances
+
+
+def uniformisation(q: sparse.csr_array, start: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The distributions by a plain loop, which leaves out Poisson weights below 1e-14."""
+    pace = -q.diagonal().min()
+    step = (sparse.eye_array(len(start)) + q.T / pace).tocsr()
+    terms = np.arange(scipy.stats.poisson.isf(1e-14, pace * times.max()))
+    found, term = np.zeros((len(times), len(start))), start
+    for weights in scipy.stats.poisson.pmf(terms[:, None], pace * times):
+        for row in np.flatnonzero(weights > 1e-14):
+            found[row] += weights[row] * term
+        term = step @ term
+    return found
 
 
 def expm_multiply(q: sparse.csr_array, start: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -23,6 +23,7 @@ from ctmc_jax._base.status import HasStatus, Status, register_result
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.edges import EdgeList
 from ctmc_jax._chains.inputs import Chains, Rates
+from ctmc_jax._chains.programs import jit_of_chains
 from ctmc_jax._chains.transient import evolve, read_start_and_times
 from ctmc_jax._linalg import Dense, Scaled, accurate, legal, masks, read_backend, solve
 from ctmc_jax._linalg import transient as evolution
@@ -92,11 +93,13 @@ def occupation_times(
     kinds = {False, True}
     if is_concrete(moments.factor) and moments.factor.size:
         kinds = set(np.isposinf(np.asarray(moments.factor)).ravel().tolist())
-    result = _occupation_times(chains, start, moments, False in kinds, True in kinds, backend)
+    result = _occupation_times(
+        chains, start, moments, finite=False in kinds, infinite=True in kinds, backend=backend
+    )
     return explained(result, chains, initial=start, times=moments, endless=True)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+@jit_of_chains("finite", "infinite", "backend")
 def _occupation_times(
     chains: Chains, initial: Scaled, times: Scaled, finite: bool, infinite: bool, backend: str
 ) -> OccupationTimes:
@@ -133,7 +136,7 @@ def _up_to(chains: Chains, initial: Scaled, times: Scaled, backend: str) -> Occu
     leaks = Scaled(jnp.ones_like(log_leak), log_leak)
     metered = _extended(chains, 2 * size, states, size + states, leaks)
     _check(evolution.check_transient, metered, backend)
-    found = evolve(metered, _padded(initial, size), times, backend)
+    found = evolve(metered, _padded(initial, size), times, backend=backend)
     by_meter = found.probs[..., size:], found.log_probs[..., size:]
     return OccupationTimes(*_scaled(*by_meter, -log_leak), found.status)
 

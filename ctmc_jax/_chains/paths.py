@@ -16,6 +16,7 @@ from ctmc_jax._base.arguments import batch_shape
 from ctmc_jax._base.status import HasStatus, Status, register_result
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
+from ctmc_jax._chains.programs import jit_of_chains
 from ctmc_jax._linalg import Dense, Graph, Scaled, legal, masks
 
 
@@ -88,11 +89,11 @@ def sample_paths(
     start = chains.initial(np.ones(chains.graph.size) if initial is None else initial)
     rescaled, log_slowdown = chains.rescaled()
     slowdown = Scaled.of(log_slowdown, chains.dtype, log=True)
-    paths = _sample_paths(rescaled, slowdown, start, key, int(length))
+    paths = _sample_paths(rescaled, slowdown, start, key, length=int(length))
     return explained(paths, chains, initial=start)
 
 
-@functools.partial(jax.jit, static_argnames="length")
+@jit_of_chains("length")
 def _sample_paths(
     chains: Chains, slowdown: Scaled, initial: Scaled, key: Array, length: int
 ) -> Paths:

@@ -16,6 +16,7 @@ from ctmc_jax._base.rows import in_row_order
 from ctmc_jax._chains.diagnosis import explained
 from ctmc_jax._chains.inputs import Chains, Rates
 from ctmc_jax._chains.probabilities import Probabilities
+from ctmc_jax._chains.programs import jit_of_chains
 from ctmc_jax._linalg import Scaled, read_backend, solve
 from ctmc_jax._linalg import transient as evolution
 
@@ -44,8 +45,8 @@ def transient(
 
     On a CPU, a sparse chain of over 64 states stays sparse where that is cheaper, and then all its
     times share one run. Its probabilities above 1e-280 keep their relative accuracy while the
-    largest rate out of a state times t is below 1,000. At later times their errors sum to about
-    1e-9, so smaller probabilities than that are noise. Give a matrix if those matter.
+    largest rate out of a state times t is below 10,000. At later times the promise is only that
+    their errors sum to less than 1e-8. Give a matrix if smaller probabilities than that matter.
 
     Args:
         rates: As for `stationary`, except that a one-step transition matrix is `INVALID_INPUT`. A
@@ -80,7 +81,7 @@ def transient(
         check_size, advice = solve.check_dense, "Give initial, for the distribution from one start."
     chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice, timed=True)
     start, moments = read_start_and_times(chains, initial, times)
-    result = evolve(chains, start, moments, backend)
+    result = evolve(chains, start, moments, backend=backend)
     return explained(result, chains, initial=start, times=moments)
 
 
@@ -91,7 +92,7 @@ def read_start_and_times(chains: Chains, initial: Any, times: Any) -> tuple[Any,
     return chains.initial(initial), Scaled.of(as_array(times, "times")[..., None], chains.dtype)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@jit_of_chains("backend")
 def evolve(chains: Chains, initial: Scaled | None, times: Scaled, backend: str) -> Probabilities:
     """`transient`, for arguments that have been read. The times are `[..., 1]`."""
     rows = batch_shape(rates=chains.batch, times=times.shape[:-1])

@@ -24,6 +24,8 @@ from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, mlir, partial_eval
 from jaxtyping import Array
 
+from ctmc_jax._linalg.caches import held_weakly
+
 
 class Field(enum.Enum):
     """The inputs, the forcings and the outputs, in the order of `Name` in csrc/batch/job.h."""
@@ -128,6 +130,7 @@ def _added(terms: Sequence[Arrays]) -> Arrays:
     return {k: functools.reduce(operator.add, (x[k] for x in terms if k in x)) for k in keys}
 
 
+@held_weakly
 @dataclasses.dataclass(frozen=True)
 class _Call:
     """The primitive's parameter. Its operands are the inputs, and then the `given` linear ones."""

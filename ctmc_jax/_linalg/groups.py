@@ -20,6 +20,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Int, Shaped
 
+from ctmc_jax._linalg.caches import held_weakly
+
 Indices = Int[Array | np.ndarray, " _"]
 
 IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
@@ -34,6 +36,7 @@ def take(array: Shaped[Array, "..."], indices: Indices, axis: int = 0) -> Shaped
     return Groups(indices, array.shape[axis]).spread(array, axis)
 
 
+@held_weakly
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Groups:
     """Assigns item i to group `ids[i]`, out of `count` groups. Only traced `ids` need a scatter."""

@@ -23,11 +23,13 @@ from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array, PyTree
 
 from ctmc_jax._linalg import shards
+from ctmc_jax._linalg.caches import held_weakly
 from ctmc_jax._linalg.derivative import drop_unused
 from ctmc_jax._linalg.executor import FLOAT64_PLATFORMS, Executor, choose
 from ctmc_jax._linalg.xla.blocks import Cost, RowFunction, map_blocks
 
 
+@held_weakly
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class _Program:
     """A function of flat lists of arrays, and the other arguments of `map_rows`."""

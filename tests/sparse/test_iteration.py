@@ -8,6 +8,7 @@ from large_chains import COPIES, beside_queues, generator, log_probs_of_queues, 
 
 import ctmc_jax as cj
 from benchmarks.large_chains import first_served, polling
+from ctmc_jax._linalg import solve
 from ctmc_jax._linalg.native import chains, fronts
 
 
@@ -95,9 +96,7 @@ def test_what_the_iteration_cannot_prove_is_eliminated(monkeypatch):
     np.testing.assert_allclose(marginal(solution.probs), [0.5, 0.25, 0.25], rtol=1e-5)
 
 
-def test_a_chain_that_xla_cannot_eliminate_is_iterated_too():
-    edges = cj.EdgeList(
-        *np.random.default_rng(0).integers(6000, size=(2, 200_000)), np.ones(200_000)
-    )
-    program = jax.jit(lambda x: cj.stationary(x, backend="xla").probs)
-    assert jax.eval_shape(program, edges).shape == (6000,)
+def test_a_chain_too_large_for_a_dense_elimination_is_iterated_too(monkeypatch):
+    monkeypatch.setattr(solve, "MAX_DENSE_STATES", 2)
+    solution = cj.stationary([[0, 1, 0], [0, 0, 2], [4, 0, 0]], max_steps=999).check()
+    np.testing.assert_allclose(solution.probs, np.array([4, 2, 1]) / 7, 1e-6)
