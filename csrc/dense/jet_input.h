@@ -50,7 +50,6 @@ class JetInput {
   // its product with another may magnify an underflow.
   Real finish() {
     const Real most = kPlain<Number> ? constant<Real>(kLargestPlainLog) : infinity<Real>();
-    Real top{};
     rows_.good &= !anywhere<Real>(0, width_, [&](auto at) CTMC_LAMBDA {
       const auto factor = at(factors_);
       return !((factor >= 0) & (factor < infinity<Pack<Real>>()) & (at(logs_) < packed(most)));
@@ -60,11 +59,10 @@ class JetInput {
       return lasting_product(as<Number>(at(factors_)), at(units_[0]));
     });
     for (Index s = 1; s < values.parts; s++) differentiate(s);
-    if constexpr (kPlain<Number>) {
-      top = largest<Real>(0, width_, entries(factors_)) + 1;
-      top *= largest<Real>(0, width_, entries(units_[0])) + 1;
-    }
-    return larger(top, Real{});
+    if constexpr (!kPlain<Number>) return Real{};
+    const auto units = [&](auto at) CTMC_LAMBDA { return rounded(at(units_[0])); };
+    return (larger(largest<Real>(0, width_, entries(factors_)), Real{}) + 1) *
+           (larger(largest<Real>(0, width_, units), Real{}) + 1);
   }
 
   // Calls `write(field, top part)` with each field's cotangent, given that of the values.

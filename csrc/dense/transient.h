@@ -238,14 +238,13 @@ class DenseTransient {
     const auto early = packed_mask<Real>(early_);
     const auto none = packed(Limits<Real>::quiet_NaN() - Real{});
     rows_.write_tangent(field, [&](auto at) CTMC_LAMBDA {
-      auto x = at(tangent);
-      if constexpr (!kPlain<Number>) x = select(early & !is_zero(x), {none, Pack<Real>{}}, x);
-      return x;
+      const auto x = at(tangent);
+      return kPlain<Number> ? x : select(early & !is_zero(x), as<Number>(none), x);
     });
   }
 
   void vjp() {
-    const auto write = [&](auto... arguments) { write_tangent(arguments...); };
+    const auto write = [&](const Field& field, const Number* x) { write_tangent(field, x); };
     Jets d = work(1), before = work(2);
     initial_.vjp(vjp_path(d), write);
     centre(d, power(most_));
