@@ -1,6 +1,7 @@
 """Distributions at a time, against closed forms and SciPy's matrix exponential."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -119,18 +120,28 @@ def test_a_bad_start_spoils_no_other_at_any_size(transient, size):
     np.testing.assert_allclose(result.probs, expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("size", [20, 45])
-def test_the_gradient_of_a_larger_chain(transient, size):
+@pytest.mark.parametrize(
+    ("backend", "size"),
+    [("auto", 20), ("auto", 45), pytest.param("xla", 20, marks=pytest.mark.slow)],
+)
+def test_the_gradient_of_a_larger_chain(backend, size):
     rng = np.random.default_rng(0)
     logs, direction = rng.normal(-2, 1, (2, size, size))
-    start = np.eye(size)[0]
-    gradient = jax.grad(lambda x: transient(log_rates=x, initial=start, times=0.3).log_probs[1])
+    transient = functools.partial(cj.transient, initial=np.eye(size)[0], backend=backend)
+    gradient = jax.grad(lambda x: transient(log_rates=x, times=0.3).log_probs[1])
     slope = reference.slope(lambda x: np.log(exponential(np.exp(x), 0.3)[0, 1]), logs, direction)
     assert (gradient(np.float32(logs)) * direction).sum() == pytest.approx(slope, rel=1e-4)
 
 
-@pytest.mark.parametrize("form", ["rates", "log_rates"])
-def test_three_orders_of_derivative_in_either_mode(transient, form):
+@pytest.mark.parametrize(
+    ("backend", "form", "modes"),
+    [
+        *itertools.product(["auto"], ["rates", "log_rates"], ["r", "fr", "rrf"]),
+        pytest.param("xla", "rates", "ff", marks=pytest.mark.slow),
+        pytest.param("xla", "log_rates", "rrf", marks=pytest.mark.slow),
+    ],
+)
+def test_three_orders_of_derivative_forward_and_in_reverse(backend, form, modes):
     """The chains are mild, stiff, and so slow that a probability underflows in float64."""
     rng = np.random.default_rng(0)
     sources, targets = np.array([[0, 1, 1, 2], [1, 0, 2, 0]])
@@ -141,14 +152,13 @@ def test_three_orders_of_derivative_in_either_mode(transient, form):
         point["values"] = np.exp(logs.clip(-60))
     point = jax.tree.map(np.float32, point)
     units = point | ({"values": np.ones_like(logs)} if form == "log_rates" else {})
-    first, second, third = (
-        {name: np.float32(x * rng.normal(size=x.shape)) for name, x in units.items()}
-        for _ in range(3)
-    )
+    directions = [
+        {name: np.float32(x * rng.normal(size=x.shape)) for name, x in units.items()} for _ in modes
+    ]
 
     def ours(x):
         edges = {form: cj.EdgeList(sources, targets, x["values"])}
-        result = transient(**edges, initial=x["initial"], times=x["times"])
+        result = cj.transient(**edges, initial=x["initial"], times=x["times"], backend=backend)
         return result.probs[:, 0] + result.log_probs[:, 2]
 
     def definition(x):
@@ -176,12 +186,11 @@ def test_three_orders_of_derivative_in_either_mode(transient, form):
 
         return by_row
 
-    for modes in [reverse], [forward, reverse], [reverse, reverse, forward]:
-        function, directions = ours, [first, second, third][: len(modes)]
-        for mode, along in zip(modes, directions, strict=True):
-            function = mode(function, along)
-        expected = precise.derivative(definition, point, *directions)
-        np.testing.assert_allclose(jax.jit(function)(point), expected, rtol=1e-4, atol=1e-5)
+    function = ours
+    for mode, along in zip(modes, directions, strict=True):
+        function = (forward if mode == "f" else reverse)(function, along)
+    expected = precise.derivative(definition, point, *directions)
+    np.testing.assert_allclose(jax.jit(function)(point), expected, rtol=1e-4, atol=1e-5)
 
 
 @jax.default_device("cpu")
