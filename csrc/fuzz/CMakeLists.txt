@@ -1,4 +1,4 @@
-# Builds the fuzzer, with clang++. docs/contributing.md says how to run it.
+# Builds the fuzzer, with clang++. .ci/run shows how to run it.
 cmake_minimum_required(VERSION 3.18)
 project(ctmc_jax_fuzzer LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)

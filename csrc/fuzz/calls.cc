@@ -43,7 +43,7 @@ double value(Index name, Index row, bool is_timed, Random& random) {
       is_timed ? 1 : std::pow(40, row);  // A transient's steps grow with its rates.
   const double log = -scale * std::generate_canonical<double, 24>(random);
   const bool is_odd = row == kRows - 1 && random() % 8 == 0;
-  const double odd = random() % 64 == 0 ? NAN : -INFINITY;
+  const double odd = random() % 64 == 0 ? std::nan("") : -HUGE_VAL;
   return is_log ? (is_odd ? odd : log) : std::exp(is_odd ? odd : log);
 }
 
@@ -82,7 +82,7 @@ void call(const Words& words) {
     return;
   }
   constexpr std::array kFillByType{filled<float>, filled<double>, filled<bool>, filled<int>};
-  Random random(words[3]);
+  Random random(words[3]);  // NOLINT(misc-const-correctness): each fill advances it
   std::vector<std::shared_ptr<void>> memory;
   for (Array& array : arrays) {
     memory.push_back(kFillByType[static_cast<int>(array.part.type)](array, is_timed, random));
