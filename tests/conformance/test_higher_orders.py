@@ -129,6 +129,22 @@ def test_an_ensemble_by_probabilities_and_weights_that_may_be_zero(check):
     check(lambda x: cj.combine(coverage, **x).probs, theirs, point)
 
 
+@pytest.mark.kernel_only
+def test_an_ensemble_by_the_bias_of_probabilities_of_which_some_are_ignored(check):
+    probs = np.float32([0.2, 0.3, 0.5, 0.4, np.nan, 0.6, -np.inf, np.nan])
+    coverage, covered = cj.Coverage([[0, 1, 2], [2, 1, 3], [3, 0]]), np.arange(8) != 4
+    kept = [0, 1, 2, 3, 5]
+
+    def ours(x):
+        return cj.combine(coverage, probs=probs, covered=covered, weights=[1, 1, 0], **x).probs
+
+    def theirs(x):
+        odds = precise.exact(probs[kept]) * exp(x["bias"][kept])
+        return precise.limit(precise.ensemble_rates(cj.Coverage([[0, 1, 2], [2, 3]]), odds, [1, 1]))
+
+    check(ours, theirs, {"bias": normal(3, 8)})
+
+
 @pytest.mark.long_program
 @pytest.mark.unrolled
 def test_an_ensemble_that_falls_apart(check):

@@ -106,7 +106,9 @@ def _coefficients(layout: Layout, evidence: Evidence) -> Arrays:
         gaps = given - owner.spread(owner.max(jnp.where(counted, given, -jnp.inf), -1), -1)
         inverse = owner.spread(1 / jnp.where(evidence.temperature > 0, evidence.temperature, 1), -1)
         given = jnp.where(counted & (gaps * inverse > _LOWEST_TEMPERED), gaps, 0) * inverse
-    odds = (Scaled(log=given) if evidence.logits else Scaled(given)).coefficient()
+    # A probability that is not covered, or is switched off, may hold anything.
+    scaled = Scaled(log=given) if evidence.logits else Scaled(jnp.where(abs(given) < 2, given, 0))
+    odds = scaled.coefficient()
     others = {Field.WEIGHT_FORCING: evidence.weights, Field.START_FORCING: evidence.initial}
     return {
         Field.FORCING: odds if bias is None else odds * Scaled(log=bias).coefficient(),
