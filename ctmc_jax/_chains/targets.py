@@ -27,9 +27,8 @@ def read_targets(given: Any, chains: Chains, mask_axes: int) -> Array | np.ndarr
             f"targets has dtype {targets.dtype} and shape {targets.shape}, but must be a list of "
             f"states, or booleans of shape [..., {'k, ' * (mask_axes - 1)}{size}]."
         )
-    if isinstance(targets, np.ndarray) and len(
-        out := targets[(targets < -size) | (targets >= size)]
-    ):
+    listed = isinstance(targets, np.ndarray) and targets.dtype != bool
+    if listed and len(out := targets[(targets < -size) | (targets >= size)]):
         raise ValueError(f"targets names state {out[0]}, but states are 0 to {size - 1}.")
     return targets
 

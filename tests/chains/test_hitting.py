@@ -101,6 +101,10 @@ def test_the_variance_of_many_stages_and_its_gradient(stages):
     np.testing.assert_allclose(gradient, -2 * each, rtol=1e-5, atol=3e-7 * squared_mean)
 
 
+def test_a_mask_may_hold_the_only_state():
+    assert cj.hitting_times(np.zeros((1, 1)), targets=[True]).times.tolist() == [0]
+
+
 @pytest.mark.parametrize(
     ("targets", "message"),
     [([2], "names state 2"), ([0.0], "list of states"), ([True], "booleans")],
