@@ -1,6 +1,6 @@
 """Weighs the atoms of each set by a chain in which sets are states too. It never subtracts.
 
-Each classifier also gives the odds 1 to the set of all its classes. So a specialist is linked to
+Each classifier also gives the probability 1 to the set of all its classes. So a specialist links to
 the column that stands for its classes, and classifiers that have a rest are linked to each other.
 If the classifiers agree with a distribution, they are all restrictions of its masses on these
 states, and the chain gives those back wherever it is connected. A set whose atoms one chain links
@@ -18,9 +18,9 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.evidence import Evidence
 from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.rules.ctmc import merge
-from ctmc_jax._ensemble.sets.lumps import Logs, Lumps
+from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first
 from ctmc_jax._ensemble.sets.tables import SetTables
-from ctmc_jax._linalg import Groups, Scaled, first_axis_last, last_axis_first
+from ctmc_jax._linalg import Groups, Scaled, last_axis_first
 
 # A start mass that is negligible, but not 0.
 LOG_TRACE = -40.0
@@ -94,14 +94,14 @@ def linked_masses(lumps: Lumps, start: Logs, backend: str) -> Logs:
     covered = jnp.concatenate([tables.cell_lump.spread(lumps.covered), lumps.covered, whole])
     padded = jnp.concatenate([start, jnp.full_like(start[:1], LOG_TRACE)])
     for layout, source, state_atom in stages(tables) or ():
-        odds = lumps.by_cell(guide, start), lumps.log_probs, jnp.zeros_like(lumps.log_weights)
+        odds = lumps.by_cell(guide, start), lumps.log_odds, lumps.log_totals
         evidence = Evidence(
             logits=[source.spread(jnp.concatenate(odds))],
             covered=source.spread(covered) if tables.masked else None,
             weights=Scaled(log=lumps.log_weights),
             initial=Scaled(log=state_atom.spread(padded)),
         )
-        found = last_axis_first(merge(layout, first_axis_last(evidence), False, backend).log_probs)
+        found = last_axis_first(merge(layout, batch_first(evidence), False, backend).log_probs)
         known = layout.column_class.any(source.spread(covered)) & ~jnp.isnan(found)
         masses = state_atom.sum(jnp.where(known, found, 0))
         guide = jnp.where(state_atom.any(known)[:-1], masses[:-1], guide)

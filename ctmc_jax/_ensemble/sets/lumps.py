@@ -1,13 +1,15 @@
 """The classifiers' outputs summed over each lump, and the sharing of a lump among its atoms."""
 
 import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ctmc_jax._ensemble.masses import Masses
 from ctmc_jax._ensemble.sets.tables import SetTables
-from ctmc_jax._linalg import Groups, accurate
+from ctmc_jax._linalg import Groups, accurate, first_axis_last
 
 Logs = Float[Array, "items *batch"]
 
@@ -17,24 +19,39 @@ class Lumps:
     """Logarithms and masks with the whole batch, which comes last.
 
     Attributes:
-        log_probs: The probability that its classifier gives to each lump.
+        log_odds: The probability that its classifier gives to each lump, not yet normalised.
         log_weights: By classifier, and −∞ for one that is off.
         covered: Whether each lump counts in the row, so is covered and has a classifier that is on.
     """
 
     tables: SetTables
-    log_probs: Float[Array, "lumps *batch"]
+    log_odds: Float[Array, "lumps *batch"]
     log_weights: Float[Array, "classifiers *batch"]
     covered: Bool[Array, "lumps *batch"]
 
+    @property
+    def log_totals(self) -> Float[Array, "classifiers *batch"]:
+        """The sum of each classifier's odds."""
+        return log_sum(self.log_odds, self.tables.lump_classifier)
+
+    @property
+    def log_probs(self) -> Float[Array, "lumps *batch"]:
+        """The odds, normalised."""
+        return normalised(self.log_odds, self.tables.lump_classifier)[0]
+
     def by_cell(self, guide: Logs, start: Logs) -> Float[Array, "cells *batch"]:
-        """Shares each lump among its atoms as `guide` does, or `start` if that gives them all 0."""
+        """Shares each lump's odds as `guide` does, or `start` if that gives all its atoms 0."""
         lump, atom = self.tables.cell_lump, self.tables.cell_atom
         if len(lump.ids) == lump.count:
-            return self.log_probs
+            return self.log_odds
         masses = atom.spread(guide)
         masses = jnp.where(lump.spread(lump.any(masses > -jnp.inf)), masses, atom.spread(start))
-        return lump.spread(self.log_probs) + normalised(masses, lump)[0]
+        return lump.spread(self.log_odds) + normalised(masses, lump)[0]
+
+
+def batch_first(tree: Any) -> Any:
+    """Transposes arrays once they are computed. Fused into that, no arithmetic is vectorised."""
+    return first_axis_last(jax.tree.map(jax.lax.optimization_barrier, tree))
 
 
 def log_sum(logs: Logs, groups: Groups) -> Logs:

@@ -24,19 +24,19 @@ from ctmc_jax._ensemble.rules import RULES, Rule
 from ctmc_jax._ensemble.rules.ctmc import merge
 from ctmc_jax._ensemble.rules.outcome import Merged, top_class
 from ctmc_jax._ensemble.sets.linking import LOG_TRACE, linked_masses, stages
-from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, log_sum, normalised
+from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first, log_sum, normalised
 from ctmc_jax._ensemble.sets.subtracting import MAX_ATOMS, subtracted_masses
 from ctmc_jax._ensemble.sets.tables import SetTables, set_tables
 from ctmc_jax._ensemble.softmax import ClassifierOutputs, constant, read_outputs
-from ctmc_jax._linalg import Scaled, accurate, first_axis_last, last_axis_first, masks
+from ctmc_jax._linalg import Scaled, accurate, last_axis_first, masks
 
 
 class _Shares(NamedTuple):
     """Logarithms, with the batch last.
 
     Attributes:
-        columns: Each column's probability.
-        cells: Each cell's probability, or NaN in a row with illegal inputs.
+        columns: Each column's odds.
+        cells: Each cell's odds, or NaN in a row with illegal inputs.
         within: Each class's share of its atom.
         atoms: The `ctmc` rule's result for the atoms, with the batch first.
         unique: The rows in which no share depends on `initial`.
@@ -77,7 +77,7 @@ def _by_class(shares: _Shares) -> Merged:
     masses = jnp.where(valid, last_axis_first(atoms.log_probs), 0)
     logs = shares.tables.class_atom.spread(masses) + shares.within
     probs = accurate.exp(logs)
-    shown = first_axis_last([jnp.where(valid, x, jnp.nan) for x in (probs, logs)])
+    shown = batch_first([jnp.where(valid, x, jnp.nan) for x in (probs, logs)])
     prediction = jnp.where(valid[0], top_class(probs), -1).astype(jnp.int32)
     return atoms._replace(probs=shown[0], log_probs=shown[1], prediction=prediction)
 
@@ -88,7 +88,7 @@ def _entries(shares: _Shares, evidence: Evidence) -> tuple[Layout, Evidence]:
     logits = tables.entry_source.spread(jnp.concatenate([shares.columns, shares.cells]))
     logits += tables.entry_share.spread(jnp.concatenate([within, jnp.zeros_like(within[:1])]))
     return tables.entry_layout, Evidence(
-        logits=[first_axis_last(jnp.where(jnp.isnan(shares.cells[:1]), jnp.nan, logits))],
+        logits=[batch_first(jnp.where(jnp.isnan(shares.cells[:1]), jnp.nan, logits))],
         covered=None if covered is None else tables.entry_column.spread(covered, -1),
         weights=evidence.weights,
         initial=evidence.initial,
@@ -98,8 +98,8 @@ def _entries(shares: _Shares, evidence: Evidence) -> tuple[Layout, Evidence]:
 def _shares(inputs: Inputs, evidence: Evidence, backend: str) -> _Shares:
     tables = set_tables(inputs.coverage, evidence.covered is not None)
     outputs = read_outputs(inputs.layout, evidence, resolution=np.inf)
-    in_lump, totals = normalised(outputs.odds.logarithm(), tables.column_lump)
-    log_probs, _ = normalised(totals, tables.lump_classifier)
+    columns = outputs.odds.logarithm()
+    in_lump, totals = normalised(columns, tables.column_lump)
 
     def whole(array: Array) -> Array:
         """With the whole batch. The barrier keeps XLA from folding constants for every row."""
@@ -109,7 +109,7 @@ def _shares(inputs: Inputs, evidence: Evidence, backend: str) -> _Shares:
     covered = tables.lump_classifier.spread(log_weights > -jnp.inf)
     if outputs.covered is not None:
         covered &= tables.column_lump.any(outputs.covered)
-    lumps = Lumps(tables, log_probs, log_weights, covered)
+    lumps = Lumps(tables, totals, log_weights, covered)
 
     initial = outputs.initial or Masses(
         None, constant(np.zeros(len(tables.class_atom.ids)), totals)
@@ -119,10 +119,10 @@ def _shares(inputs: Inputs, evidence: Evidence, backend: str) -> _Shares:
     cells, unique = _shared_lumps(lumps, whole(start), backend)
     legal_cells = jnp.where(outputs.legal[None], cells, jnp.nan)
     on_atoms = Evidence(
-        logits=[first_axis_last(legal_cells)],
-        covered=first_axis_last(tables.cell_lump.spread(covered)) if tables.masked else None,
+        logits=[batch_first(legal_cells)],
+        covered=batch_first(tables.cell_lump.spread(covered)) if tables.masked else None,
         weights=evidence.weights,
-        initial=Scaled(log=first_axis_last(whole(initial.sum(tables.class_atom).logarithm()))),
+        initial=Scaled(log=batch_first(whole(initial.sum(tables.class_atom).logarithm()))),
     )
     atoms = merge(tables.cell_layout, on_atoms, False, backend)
 
@@ -130,7 +130,6 @@ def _shares(inputs: Inputs, evidence: Evidence, backend: str) -> _Shares:
     within = jnp.where(tables.class_atom.spread(split), named, by_start)
     unsplit = ~split & (constant(np.bincount(tables.class_atom.ids), totals) > 1)
     unique &= ~(tables.cell_atom.spread(unsplit) & _has_mass(lumps, cells)).any(0)
-    columns = in_lump + tables.column_lump.spread(log_probs)
     return _Shares(tables, columns, legal_cells, within, atoms, unique)
 
 
@@ -139,14 +138,15 @@ def _named_shares(
 ) -> tuple[Float[Array, "classes *batch"], Bool[Array, "atoms *batch"]]:
     """Each class's share of its atom by the columns that name it, and the atoms that have some."""
     tables, owner = lumps.tables, lumps.tables.lump_classifier
-    flows = jnp.where(lumps.covered, lumps.log_probs, -jnp.inf)
-    split = tables.naming_atom.any(tables.naming_lump.spread(flows) > -jnp.inf)
+    speaks = lumps.covered & (lumps.log_odds > -jnp.inf)
+    split = tables.naming_atom.any(tables.naming_lump.spread(speaks))
     named = tables.name_column.spread(in_lump)
     if np.bincount(tables.name_class.ids).max(initial=0) <= 1:
         return tables.name_class.sum(named), split
     masses = tables.cell_atom.spread(jnp.where(jnp.isnan(masses), 0, masses))
     masses = jnp.where(tables.cell_lump.spread(lumps.covered), masses, -jnp.inf)
     relevances = log_sum(masses, tables.cell_layout.column_classifier)
+    flows = jnp.where(speaks, lumps.log_probs, -jnp.inf)
     flows += owner.spread(lumps.log_weights + jnp.where(relevances > -jnp.inf, relevances, 0))
     voices, _ = normalised(tables.naming_lump.spread(flows), tables.naming_atom)
     voices = tables.name_column.spread(tables.column_lump.spread(tables.naming_lump.sum(voices)))
@@ -154,7 +154,7 @@ def _named_shares(
 
 
 def _shared_lumps(lumps: Lumps, start: Logs, backend: str) -> tuple[Logs, Bool[Array, "*batch"]]:
-    """Each cell's probability, and the rows in which those do not depend on `start`."""
+    """Each cell's odds, and the rows in which those do not depend on `start`."""
     plan, atoms = stages(lumps.tables), len(start)
 
     def subtracted() -> tuple[Logs, Array]:
@@ -183,7 +183,7 @@ def _shared_lumps(lumps: Lumps, start: Logs, backend: str) -> tuple[Logs, Bool[A
         return (differ & _has_mass(lumps, jnp.maximum(cells, moved))).any(0)
 
     # Only a zero can break a link of the plan.
-    broken = ~(lumps.covered & (lumps.log_probs > -masks.resolution(start.dtype))).all(0)
+    broken = ~(lumps.covered & (lumps.log_odds > -masks.resolution(start.dtype))).all(0)
     unlinked = broken & lax.cond(_any(broken), find_unlinked, lambda: ~everywhere)
     if atoms > MAX_ATOMS:
         return cells, ~unlinked
