@@ -18,7 +18,7 @@ from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.evidence import Evidence
 from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.rules.ctmc import merge
-from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first
+from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first, joined
 from ctmc_jax._ensemble.sets.tables import SetTables
 from ctmc_jax._linalg import Groups, Scaled, last_axis_first
 
@@ -91,12 +91,12 @@ def linked_masses(lumps: Lumps, start: Logs, backend: str) -> Logs:
     """The atoms' masses, up to a factor for each part that the chains do not link in that row."""
     tables, guide = lumps.tables, start
     whole = ~tables.lump_classifier.any(~lumps.covered)
-    covered = jnp.concatenate([tables.cell_lump.spread(lumps.covered), lumps.covered, whole])
-    padded = jnp.concatenate([start, jnp.full_like(start[:1], LOG_TRACE)])
+    covered = joined(tables.cell_lump.spread(lumps.covered), lumps.covered, whole)
+    padded = joined(start, jnp.full_like(start[:1], LOG_TRACE))
     for layout, source, state_atom in stages(tables) or ():
         odds = lumps.by_cell(guide, start), lumps.log_odds, lumps.log_totals
         evidence = Evidence(
-            logits=[source.spread(jnp.concatenate(odds))],
+            logits=[source.spread(joined(*odds))],
             covered=source.spread(covered) if tables.masked else None,
             weights=Scaled(log=lumps.log_weights),
             initial=Scaled(log=state_atom.spread(padded)),

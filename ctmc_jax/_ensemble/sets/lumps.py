@@ -54,6 +54,11 @@ def batch_first(tree: Any) -> Any:
     return first_axis_last(jax.tree.map(jax.lax.optimization_barrier, tree))
 
 
+def joined(*parts: Array) -> Array:
+    """Concatenates arrays at once. Fused into a gather, they would be computed entry by entry."""
+    return jax.lax.optimization_barrier(jnp.concatenate(parts))
+
+
 def log_sum(logs: Logs, groups: Groups) -> Logs:
     """The logarithm of each group's sum."""
     return Masses(None, logs).sum(groups).logarithm()

@@ -7,7 +7,8 @@ to Σ_k w_k ω_k p_k(i), over the classifiers that name it. That is also its sha
 under the `ctmc` rule, which therefore needs no column for each entry. `tables.py` has the words.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +23,13 @@ from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.masses import Masses
 from ctmc_jax._ensemble.rules import RULES, Rule
 from ctmc_jax._ensemble.rules.ctmc import merge
-from ctmc_jax._ensemble.rules.outcome import Merged, top_class
+from ctmc_jax._ensemble.rules.outcome import Merged, row_shapes, top_class
 from ctmc_jax._ensemble.sets.linking import LOG_TRACE, linked_masses, stages
-from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first, log_sum, normalised
+from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first, joined, log_sum, normalised
 from ctmc_jax._ensemble.sets.subtracting import MAX_ATOMS, subtracted_masses
 from ctmc_jax._ensemble.sets.tables import SetTables, set_tables
 from ctmc_jax._ensemble.softmax import ClassifierOutputs, constant, read_outputs
-from ctmc_jax._linalg import Scaled, accurate, last_axis_first, masks
+from ctmc_jax._linalg import Cost, Executor, Scaled, accurate, last_axis_first, map_rows, masks
 
 
 class _Shares(NamedTuple):
@@ -52,13 +53,13 @@ class _Shares(NamedTuple):
 
 def merge_sets(inputs: Inputs, rule: Rule, backend: str) -> Merged:
     """Applies a rule to a coverage that has sets."""
-    evidence = inputs.evidence()
-    shares = _shares(inputs, evidence, backend)
     if rule == RULES["ctmc"]:
-        merged = _by_class(shares)
+        shapes = Merged._make(row_shapes(_tables(inputs).entry_layout, inputs.dtype))
+        merged, unique = _map_shares(_by_class, shapes, inputs, backend)
     else:
-        merged = rule.merge(*_entries(shares, evidence), rule.hard, backend)
-    kept = shares.unique | (merged.status != int(Status.OK))
+        layout, evidence, unique = _by_entry(inputs, backend)
+        merged = rule.merge(layout, evidence, rule.hard, backend)
+    kept = unique | (merged.status != int(Status.OK))
     return merged._replace(status=jnp.where(kept, merged.status, int(Status.NOT_UNIQUE)))
 
 
@@ -66,8 +67,34 @@ def shared_outputs(inputs: Inputs) -> ClassifierOutputs:
     """Each classifier's weight, and its probability for each class that it covers in any way."""
     if not inputs.coverage._has_sets:
         return inputs.classifier_outputs()
-    evidence = inputs.evidence()
-    return read_outputs(*_entries(_shares(inputs, evidence, "auto"), evidence))
+    layout, evidence, _ = _by_entry(inputs, "auto")
+    return read_outputs(layout, evidence)
+
+
+def _tables(inputs: Inputs) -> SetTables:
+    return set_tables(inputs.coverage, bool(inputs.covered))
+
+
+def _map_shares(
+    finish: Callable[[_Shares], Any], shapes: Any, inputs: Inputs, backend: str
+) -> tuple[Any, Bool[Array, "*batch"]]:
+    """What `finish` makes of each row's shares, and whether those are unique.
+
+    The rows go in blocks that fit a cache, and a block pays only for its own zeros.
+    """
+    tables, layout = _tables(inputs), inputs.layout
+
+    def run(_: Executor, rows: Evidence) -> tuple[Any, bool]:
+        shares = _shares(tables, layout, rows, backend)
+        return (finish(shares), shares.unique), True
+
+    return map_rows(
+        run,
+        inputs.evidence(),
+        batch_axes=len(inputs.batch),
+        outputs=(shapes, jax.ShapeDtypeStruct((), bool)),
+        cost=lambda: Cost(4 * (tables.entry_source.count + tables.entry_share.count)),
+    )
 
 
 def _by_class(shares: _Shares) -> Merged:
@@ -82,22 +109,25 @@ def _by_class(shares: _Shares) -> Merged:
     return atoms._replace(probs=shown[0], log_probs=shown[1], prediction=prediction)
 
 
-def _entries(shares: _Shares, evidence: Evidence) -> tuple[Layout, Evidence]:
-    """The ensemble with a column for each entry."""
-    tables, within, covered = shares.tables, shares.within, evidence.covered
-    logits = tables.entry_source.spread(jnp.concatenate([shares.columns, shares.cells]))
-    logits += tables.entry_share.spread(jnp.concatenate([within, jnp.zeros_like(within[:1])]))
-    return tables.entry_layout, Evidence(
-        logits=[batch_first(jnp.where(jnp.isnan(shares.cells[:1]), jnp.nan, logits))],
-        covered=None if covered is None else tables.entry_column.spread(covered, -1),
-        weights=evidence.weights,
-        initial=evidence.initial,
-    )
+def _by_entry(inputs: Inputs, backend: str) -> tuple[Layout, Evidence, Bool[Array, "*batch"]]:
+    """The ensemble with a column for each entry, and the rows in which it is unique."""
+    tables, given = _tables(inputs), inputs.evidence()
+    shape = jax.ShapeDtypeStruct((len(tables.entry_column.ids),), inputs.dtype)
+    logits, unique = _map_shares(_entry_logits, shape, inputs, backend)
+    covered = None if given.covered is None else tables.entry_column.spread(given.covered, -1)
+    evidence = Evidence([logits], covered=covered, weights=given.weights, initial=given.initial)
+    return tables.entry_layout, evidence, unique
 
 
-def _shares(inputs: Inputs, evidence: Evidence, backend: str) -> _Shares:
-    tables = set_tables(inputs.coverage, evidence.covered is not None)
-    outputs = read_outputs(inputs.layout, evidence, resolution=np.inf)
+def _entry_logits(shares: _Shares) -> Float[Array, "*batch entries"]:
+    tables, within = shares.tables, shares.within
+    logits = tables.entry_source.spread(joined(shares.columns, shares.cells))
+    logits += tables.entry_share.spread(joined(within, jnp.zeros_like(within[:1])))
+    return batch_first(jnp.where(jnp.isnan(shares.cells[:1]), jnp.nan, logits))
+
+
+def _shares(tables: SetTables, layout: Layout, evidence: Evidence, backend: str) -> _Shares:
+    outputs = read_outputs(layout, evidence, resolution=np.inf)
     columns = outputs.odds.logarithm()
     in_lump, totals = normalised(columns, tables.column_lump)
 
@@ -184,10 +214,10 @@ def _shared_lumps(lumps: Lumps, start: Logs, backend: str) -> tuple[Logs, Bool[A
 
     # Only a zero can break a link of the plan.
     broken = ~(lumps.covered & (lumps.log_odds > -masks.resolution(start.dtype))).all(0)
-    unlinked = broken & lax.cond(_any(broken), find_unlinked, lambda: ~everywhere)
+    unlinked = broken & lax.cond(broken.any(), find_unlinked, lambda: ~everywhere)
     if atoms > MAX_ATOMS:
         return cells, ~unlinked
-    mended, unique = lax.cond(_any(unlinked), subtracted, lambda: (cells, everywhere))
+    mended, unique = lax.cond(unlinked.any(), subtracted, lambda: (cells, everywhere))
     return jnp.where(unlinked[None], mended, cells), unique | ~unlinked
 
 
@@ -196,12 +226,3 @@ def _has_mass(lumps: Lumps, cells: Logs) -> Bool[Array, "cells *batch"]:
     counted = lumps.tables.cell_lump.spread(lumps.covered)
     counted &= constant(lumps.tables.cell_is_set, counted)
     return counted & (cells > -masks.resolution(cells.dtype))
-
-
-@jax.custom_batching.custom_vmap
-def _any(mask: Array) -> Array:
-    """Also over the axes of `vmap`, under which a `cond` would otherwise run both branches."""
-    return mask.any()
-
-
-_any.def_vmap(lambda _size, _batched, mask: (_any(mask), False))
