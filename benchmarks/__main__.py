@@ -22,6 +22,7 @@ from benchmarks import (
     paths,
     report,
     results,
+    sets,
     training,
     workloads,
 )
@@ -33,6 +34,7 @@ GROUPS: list[Group] = [
     *ensembles.GROUPS,
     paths.GROUP,
     masked.GROUP,
+    sets.GROUP,
     hard_rows.GROUP,
     dense.GROUP,
     *chains.GROUPS,

@@ -57,9 +57,7 @@ x_train, x_test, y_train, y_test = train_test_split(images / 16, names, random_s
 probs = []
 for k in range(coverage.num_classifiers):
     columns = coverage.encode(y_train, classifier=k)
-    model = LogisticRegression(C=10, max_iter=1000).fit(
-        x_train[columns >= 0], columns[columns >= 0]
-    )
+    model = LogisticRegression(max_iter=1000).fit(x_train[columns >= 0], columns[columns >= 0])
     probs.append(model.predict_proba(x_test))
 
 # %%

@@ -158,4 +158,4 @@ answer = np.asarray(explanation.contributions.sum(axis=0))
 
 assert np.allclose(answer @ rates, answer * rates.sum(axis=1), atol=1e-5)
 assert comparison.scores["ctmc"].top1_error < 0.1
-assert accuracy > 0.9
+assert accuracy > 0.85

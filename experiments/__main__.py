@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from experiments import augmentation, claim, federated, finetune, specialists, swe
+from experiments import augmentation, claim, federated, finetune, label_sets, specialists, swe
 from experiments.config import Experiment, add_flags, override
 from experiments.data.loading import load
 from experiments.errors import UsageError
@@ -18,6 +18,7 @@ EXPERIMENTS: dict[str, Experiment] = {
     "swe": swe.EXPERIMENT,
     "finetune": finetune.EXPERIMENT,
     "federated": federated.EXPERIMENT,
+    "sets": label_sets.EXPERIMENT,
 }
 
 _CHECKOUT = Path(__file__).parent.parent

@@ -261,17 +261,17 @@ def tables(results: Results) -> dict[str, Table]:
 
     def rule_row(rule: str) -> list[str]:
         plain, corrected = values(rule), values(f"{rule} with the prior")
-        against = "" if rule == "ctmc" else _interval(corrected - values(_BASELINE), "+")
+        against = "" if rule == "ctmc" else interval(corrected - values(_BASELINE), "+")
         return [
             rule,
-            *map(_interval, (plain, corrected)),
-            _interval(corrected - plain, "+"),
+            *map(interval, (plain, corrected)),
+            interval(corrected - plain, "+"),
             against,
         ]
 
     def learnt(name: str, digits: int) -> list[list[str]]:
         return [
-            [method, *(_interval(values(method, rows, name), digits=digits) for rows in sizes)]
+            [method, *(interval(values(method, rows, name), digits=digits) for rows in sizes)]
             for method in (_BASELINE, *methods, _POOLED)
         ]
 
@@ -293,7 +293,7 @@ def tables(results: Results) -> dict[str, Table]:
             [
                 [
                     *pair,
-                    *(_interval(np.subtract(*(values(m, n) for m in pair)), "+") for n in sizes),
+                    *(interval(np.subtract(*(values(m, n) for m in pair)), "+") for n in sizes),
                 ]
                 for pair in pairs
             ],
@@ -357,7 +357,8 @@ def _scores(logits: np.ndarray, test: Split) -> Scores:
     return measure(coverage, logits.astype(np.float32), test.labels, "mean")
 
 
-def _interval(values: np.ndarray, sign: str = "", digits: int = 1) -> str:
+def interval(values: np.ndarray, sign: str = "", digits: int = 1) -> str:
+    """The mean ± half its 95% Student interval."""
     half = scipy.stats.t.ppf(0.975, len(values) - 1) * scipy.stats.sem(values)
     return f"{values.mean():{sign}.{digits}f} ± {half:.{digits}f}"
 
