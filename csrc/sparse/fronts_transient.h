@@ -111,6 +111,8 @@ class Transient {
     Vector p = by_position(mass_, per_mass_);
     std::vector<Index> waiting(count_);
     std::iota(waiting.begin(), waiting.end(), 0);
+    std::sort(waiting.begin(), waiting.end(),
+              [&](Index a, Index b) { return times_[a] > times_[b]; });
     stages_.clear();
     budget_ = kTolerance;
     begin_probe(job_.mode != Mode::kValue && last > affordable &&
@@ -122,7 +124,7 @@ class Transient {
       if (!stiff) length = std::min(early ? uniform_until - now : shortest_stiff, longest);
       length = std::min(length, last - now);
       const auto falls_later = [&](Index t) { return times_[t] - now > length; };
-      const auto due = std::stable_partition(waiting.begin(), waiting.end(), falls_later);
+      const auto due = std::partition_point(waiting.begin(), waiting.end(), falls_later);
       Stage stage{now, length, stiff, std::move(p), {due, waiting.end()}};
       if (!try_stage(stage, p)) {
         p = std::move(stage.start);

@@ -159,7 +159,7 @@ class Iteration {
         for (; next[k] < end[k] && turn[targets[next[k]]] != 0; next[k]++) {
           const Index j = targets[next[k]];
           leaks[k] = leaks[k] || leaks[j] || done[j];
-          if (!done[j]) low[k] = std::min(low[k], low[j]);
+          low[k] = std::min(low[k], low[j]);
         }
         if (next[k] < end[k]) {
           path.push_back(targets[next[k]]);
@@ -170,6 +170,7 @@ class Iteration {
         root[k] = !leaks[k];
         for (; !done[k]; open.pop_back()) {
           done[open.back()] = true;
+          low[open.back()] = size_;
           closed_[open.back()] = root[k];
         }
       }

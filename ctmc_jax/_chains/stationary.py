@@ -1,6 +1,7 @@
 """The stationary distribution of a batch of chains."""
 
 import functools
+from collections.abc import Callable
 
 from jax.typing import ArrayLike
 
@@ -78,7 +79,9 @@ def stationary(
     """
     iteration = read_solver(solver, _SOLVERS, tolerance, max_steps)
     backend = read_backend(backend)
-    eliminates = functools.partial(solve.check_elimination, backend=backend)
+    eliminates: Callable[[Graph], None] = functools.partial(
+        solve.check_elimination, backend=backend
+    )
     check_size = {"elimination": eliminates, "lu": solve.check_dense}.get(solver)
     chains = Chains.of(rates, log_rates, check_size=check_size, advice="Use solver='auto'.")
     start = chains.initial(initial)

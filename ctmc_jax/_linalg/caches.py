@@ -10,5 +10,6 @@ _Class = TypeVar("_Class", bound=type)
 def held_weakly(cls: _Class) -> _Class:
     """Marks the class of a primitive's parameter, of which JAX would keep the last 2,048."""
     # JAX has no public way to say so. If this one goes, only memory is lost.
-    getattr(util, "weakref_cache_key_types", set()).add(cls)
+    weak: set[type] = getattr(util, "weakref_cache_key_types", set())
+    weak.add(cls)
     return cls

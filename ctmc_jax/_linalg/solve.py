@@ -38,7 +38,7 @@ def stationary(
 
     def solve(executor: Executor, inputs: tuple) -> tuple[Sequence[Array], Any]:
         if executor.native:
-            return native.stationary(graph, *inputs, iteration=iteration), True
+            return native.stationary(graph, inputs[0], inputs[1], iteration), True
         return xla_stationary.stationary(executor, graph, *inputs)
 
     by_state = jax.ShapeDtypeStruct((graph.size,), rates.dtype)
