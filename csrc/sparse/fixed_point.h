@@ -57,7 +57,7 @@ class FixedPoint {
   }
 
  private:
-  static constexpr Index kMostStepsInRound = 2000;
+  static constexpr Index kMostRounds = 200, kMostStepsInRound = 2000;
   // What a round takes off the residuals, and off the least size that an equation is taken to have.
   static constexpr double kGain = 1e-10, kDescent = 1e-8;
   // Above this share of the largest entry, whatever underflows is lost in rounding.
@@ -120,7 +120,8 @@ class FixedPoint {
   template <class Allowed>
   bool refine(const Vector& b, Vector& x, double floor, Allowed allowed) const {
     Vector r(size_), weight(size_);
-    for (Index steps = plan_.iteration.most_steps;; floor *= kDescent) {
+    const Index longest = std::min(4 * size_ + 100, kMostStepsInRound);
+    for (Index steps = plan_.iteration.most_steps, round = 0;; round++, floor *= kDescent) {
       bool settled = true;
       double top = 0;
       for (Index k = 0; k < size_; k++) {
@@ -130,10 +131,11 @@ class FixedPoint {
         top = std::max(top, weight[k]);
         settled &= std::abs(left) <= weight[k] + Limits<double>::min();
       }
-      if (settled || steps <= 0 || !std::isfinite(dot(r.data(), weight.data(), size_)))
+      if (settled || steps <= 0 || round == kMostRounds ||
+          !std::isfinite(dot(r.data(), weight.data(), size_)))
         return settled;
       for (double& w : weight) w = 1 / (w + floor * top + Limits<double>::min());
-      steps -= correct(r, weight, std::min(steps, kMostStepsInRound));
+      steps -= correct(r, weight, std::min(steps, longest));
       add_scaled(x.data(), size_, 1.0, r.data());
     }
   }
