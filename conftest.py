@@ -4,6 +4,8 @@ import os
 
 # Several test processes share one accelerator.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Idle BLAS threads spin, which takes the cores from the other test processes.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest

@@ -117,12 +117,12 @@ class Hitting {
 
   // For times, finds the chance of ending in a closed class that has no target.
   void find_traps() {
-    Mask<Real> found = everywhere<Real>(false);
+    has_traps_ = everywhere<Real>(false);
     for (Index k = 0; k < size_; k++) {
       trapped_[k] = where(factors_.root[k] & !target_[k], one<Number>());
-      found |= !is_zero(trapped_[k]);
+      has_traps_ |= !is_zero(trapped_[k]);
     }
-    if (!any(found)) return;
+    if (!any(has_traps_)) return;
     if constexpr (kPlain<Number>) {  // An outflow may be 0 only by underflow.
       each_edge(plan_, [&](Index e, Index source, Index /*target*/, Index /*slot*/) {
         rows_.good &= (!factors_.root[source]) | is_zero(values_[e]);
@@ -192,9 +192,22 @@ class Hitting {
     }
   }
 
+  // A rate of 0 into a trap would make the time jump to ∞, so it has no derivative.
+  void leave_out_traps(Number* by_slot) const {
+    if (!any(has_traps_)) return;
+    each_edge(plan_, [&](Index /*edge*/, Index /*source*/, Index target, Index slot) {
+      by_slot[slot] = where(is_zero(trapped_[target]), by_slot[slot]);
+    });
+  }
+
+  void differences(const Number* earned) {
+    factors_.differences(earned, pairs_);
+    leave_out_traps(pairs_);
+  }
+
   // Puts a set's h_j − h_i in `pairs_`, and finds its units if they are needed.
   void find_differences(Index set) {
-    factors_.differences(earned_ + set * size_, pairs_);
+    differences(earned_ + set * size_);
     if (!job_.forced() && !job_.has(kState)) return;
     fill(unit_, size_);
     each_edge(plan_, [&](Index e, Index source, Index /*target*/, Index slot) CTMC_LAMBDA {
@@ -233,7 +246,7 @@ class Hitting {
       }
       factors_.solve_transposed(work_);
       if (job_.has(kState)) {
-        factors_.differences(work_, pairs_);
+        differences(work_);
         find_state(set);
       }
       factors_.propagate(work_);
@@ -281,6 +294,7 @@ class Hitting {
     fill(flows_, plan_.slots());
     each_edge(plan_, [&](Index e, Index source, Index /*target*/, Index slot)
                          CTMC_LAMBDA { flows_[slot] += state[e] * per_unit_[source]; });
+    leave_out_traps(flows_);
     factors_.reroute(flows_, inflow);
     add_scaled(work_, size_, one<Number>(), inflow);
   }
@@ -309,6 +323,7 @@ class Hitting {
   Number *const pairs_, *const flows_, *const d_rates_, *const state_;
   Number slowest_{};
   Real least_{};
+  Mask<Real> has_traps_{};
 };
 
 }  // namespace ctmc

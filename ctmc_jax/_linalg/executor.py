@@ -43,6 +43,9 @@ _MOST_STATES_ALWAYS_DENSE, _CHEAP_TRANSIENT, _COST_OF_EDGE = 64, 2**24, 256
 MOST_WIDE_STATES = 32
 # The states in a panel of such a core, on a CPU and on an accelerator, and in one of a larger core.
 _CPU_PANEL, _UNROLLED_PANEL, _WIDE_PANEL = 7, 3, 32
+# A product of matrices this small is written out term by term, as one loop over the batch. So is a
+# wide one this shallow, and a deeper one holds at most so many terms at once.
+LARGEST_PRODUCT_WRITTEN_OUT, LONGEST_WIDE_SUM_WRITTEN_OUT, MOST_WIDE_TERMS = 16, 8, 2**22
 # A batch that would hold more numbers than this at once goes in blocks.
 _DEVICE_MEMORY, _CPU_CACHE = 2**29, 2**19
 # A row that plain floats fail costs many ordinary ones, so a block of them is a small share of the

@@ -1,5 +1,6 @@
 """Exact zeros, which leave transient states and several closed classes."""
 
+import jax
 import numpy as np
 import pytest
 import reference
@@ -62,3 +63,10 @@ def test_a_disconnected_coverage_needs_a_start_and_keeps_its_masses():
     result = cj.combine(coverage, probs=probs, initial=[0.4, 0, 0.6, 0, 0])
     np.testing.assert_allclose(result.probs, [0.1, 0.3, 0.2, 0.2, 0.2], rtol=1e-6)
     assert result.status == cj.Status.NOT_UNIQUE
+
+
+@pytest.mark.long_program
+def test_a_rate_of_zero_into_a_trap_has_no_derivative():
+    rates = np.float32([[0, 2, 0], [0, 0, 0], [0, 0, 0]])
+    gradient = jax.grad(lambda rates: cj.hitting_times(rates, targets=1).times[0])(rates)
+    np.testing.assert_allclose(gradient[0], [0, -1 / 4, 0], rtol=1e-6)

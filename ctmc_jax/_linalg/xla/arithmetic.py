@@ -19,12 +19,11 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.executor import LARGEST_PRODUCT_WRITTEN_OUT
 from ctmc_jax._linalg.scaled import Scaled
 
 # For each plain type: ε, and the least flow beside which ε is lost in rounding.
 _EPSILONS = {"float64": (2.0**-900, 2.0**-830), "float32": (2.0**-100, 2.0**-66)}
-# Many products of matrices this small are best written out, as one loop over the batch.
-_LONGEST_WRITTEN_OUT = 16
 
 
 class Grouping(Protocol):
@@ -239,7 +238,9 @@ class Plain(Number):
 
     def __matmul__(self, other: Self) -> Self:
         sides = *self.shape[:2], other.shape[1]
-        if not all(isinstance(side, int) and 0 < side <= _LONGEST_WRITTEN_OUT for side in sides):
+        if not all(
+            isinstance(side, int) and 0 < side <= LARGEST_PRODUCT_WRITTEN_OUT for side in sides
+        ):
             return self.of(jnp.einsum("ikb,kjb->ijb", self.array, other.array, precision="highest"))
         # Without the barriers, XLA works each factor out afresh for every term.
         left, right = lax.optimization_barrier((self, other))

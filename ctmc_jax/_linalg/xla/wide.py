@@ -14,16 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from ctmc_jax._linalg import accurate
+from ctmc_jax._linalg.executor import LONGEST_WIDE_SUM_WRITTEN_OUT, MOST_WIDE_TERMS
 from ctmc_jax._linalg.scaled import Scaled
 from ctmc_jax._linalg.xla.arithmetic import Grouping, Number, power_of_two
 
 # ln 2 in parts, the first two so short that their multiples are exact (Cody and Waite).
 _LN2_PARTS = 11 / 16, 23 / 4096, math.log(2) - 11 / 16 - 23 / 4096
 _EXPONENT_OF_ZERO = -1e35
-# A sum of this many terms is written out, which needs no pass to find its scale.
-_MOST_WRITTEN_OUT = 8
-# The most terms that a matrix product holds at once, if it sums in two passes.
-_MOST_TERMS = 2**22
 
 
 @jax.tree_util.register_dataclass
@@ -119,13 +116,13 @@ class Wide(Number):
         return type(self)(jnp.abs(self.mantissa), self.exponent)
 
     def __matmul__(self, other: Self) -> Self:
-        if (depth := other.shape[0]) <= _MOST_WRITTEN_OUT:
+        if (depth := other.shape[0]) <= LONGEST_WIDE_SUM_WRITTEN_OUT:
             return self.total([self[:, k, None] * other[None, k] for k in range(depth)]).rescaled()
         row_of_product = lambda row: (row[:, None] * other).sum()  # noqa: E731
         terms = math.prod(x if isinstance(x, int) else 1 for x in other.shape)
-        if isinstance(self, OnePassWide) or self.shape[0] * terms <= _MOST_TERMS:
+        if isinstance(self, OnePassWide) or self.shape[0] * terms <= MOST_WIDE_TERMS:
             return jax.vmap(row_of_product)(self)
-        return lax.map(row_of_product, self, batch_size=max(1, _MOST_TERMS // terms))
+        return lax.map(row_of_product, self, batch_size=max(1, MOST_WIDE_TERMS // terms))
 
     def rescaled(self) -> Self:
         """The same numbers, with mantissas between 1 and 2."""
