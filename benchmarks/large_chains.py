@@ -50,7 +50,8 @@ def polling(stations: int) -> cj.EdgeList:
         empty = full & bit == 0
         filled = state[station, serving, full | bit][empty]
         columns.append((sources[empty], filled, np.full(len(filled), 1 / stations)))
-    return cj.EdgeList(*map(np.concatenate, zip(*columns, strict=True)))
+    sources, targets, rates = map(np.concatenate, zip(*columns, strict=True))
+    return cj.EdgeList(sources, targets, rates)
 
 
 def first_served(stations: int) -> np.ndarray:

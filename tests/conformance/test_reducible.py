@@ -58,7 +58,7 @@ def test_an_ensemble_with_masks_and_switches_gives_its_limit(coverage):
 
 def test_a_disconnected_coverage_needs_a_start_and_keeps_its_masses():
     coverage, probs = cj.Coverage([[0, 1], [2, 3], [3, 4]]), [[0.25, 0.75], [0.5, 0.5], [0.5, 0.5]]
-    with pytest.raises(ValueError, match=r"2 parts.*class 0 to class 2.*initial"):
+    with pytest.raises(ValueError, match=r"2 parts.*class 0 to class 2.*REST"):
         cj.combine(coverage, probs=probs)
     result = cj.combine(coverage, probs=probs, initial=[0.4, 0, 0.6, 0, 0])
     np.testing.assert_allclose(result.probs, [0.1, 0.3, 0.2, 0.2, 0.2], rtol=1e-6)
