@@ -13,6 +13,7 @@ import jax
 from benchmarks import (
     chains,
     dense,
+    display,
     ensembles,
     environment,
     hard_rows,
@@ -71,7 +72,8 @@ def main(arguments: Sequence[str] | None = None, checkout: Path = _CHECKOUT) -> 
     else:
         fresh = _run(chosen, stored, path, flags.quick)
         for table in report.tables(groups, fresh).values():
-            table.show()
+            for part in display.fitted(table):
+                part.show()
         print(f"The measurements are in {path}.", file=sys.stderr)
         if noisy := _noisy(fresh):
             print(

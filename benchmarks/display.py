@@ -1,6 +1,7 @@
 """Figures as text, and the tables and plots that any group can use."""
 
 import math
+import textwrap
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 NOTHING = "–"
+
+_WIDTH = 100
+_NARROWEST_CELL = len("1.23 µs")
 
 
 def number(value: float) -> str:
@@ -51,6 +55,27 @@ def relative_error(measurement: Measurement | None) -> str:
     if not measurement or not measurement.error:
         return NOTHING
     return _scientific(measurement.error.relative)
+
+
+def fitted(table: Table) -> list[Table]:
+    """The table in 100 columns: wrapped between words, and in parts if that is not enough."""
+    lines = [table.header, *table.rows]
+    columns = list(zip(*lines, strict=True))
+    words = [max(map(len, " ".join(column).split()), default=1) for column in columns]
+    cells = [max(map(len, column[1:]), default=0) for column in columns]
+    for most in range(_WIDTH, _NARROWEST_CELL - 1, -1):
+        widths = [max(word, min(cell, most)) for word, cell in zip(words, cells, strict=True)]
+        if sum(widths) + 3 * len(widths) < _WIDTH:  # Padding and a gap take three a column.
+            break
+    else:
+        if (figures := len(columns) - table.labels) > 1:
+            labels, middle = table.labels, table.labels + figures // 2
+            left = [list(line[:middle]) for line in lines]
+            right = [[*line[:labels], *line[middle:]] for line in lines]
+            halves = [Table(table.title, half[0], half[1:], labels) for half in (left, right)]
+            return [part for half in halves for part in fitted(half)]
+    header, *rows = [list(map(textwrap.fill, line, widths)) for line in lines]
+    return [Table(table.title, header, rows, table.labels)]
 
 
 def speeds(title: str, results: Sequence[Result]) -> Table:

@@ -113,7 +113,9 @@ def _over_fastest(result: Result, excluded: tuple[str, ...]) -> str:
     if not peers:
         return display.NOTHING
     fastest = min(peers, key=result.seconds)
-    return f"{display.ratio(result.seconds(fastest) / result.seconds(OURS))} ({fastest})"
+    timed = result.get(fastest)
+    remark = ", out of tolerance" if timed and timed.error and timed.error.wrong else ""
+    return f"{display.ratio(result.seconds(fastest) / result.seconds(OURS))} ({fastest}{remark})"
 
 
 def _compile_time(measurement: Measurement | None) -> str:

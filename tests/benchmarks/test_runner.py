@@ -11,6 +11,7 @@ from benchmarks import display, headline, results, workloads
 from benchmarks.results import Measurement, Result
 from benchmarks.runner import measure
 from benchmarks.suite import OURS, Case, Contender, Unavailable
+from ctmc_jax import Table
 
 ROOT = Path(__file__).parents[2]
 
@@ -113,6 +114,20 @@ def test_the_headline_divides_medians_and_leaves_yardsticks_out_of_the_peers():
     assert lines["Speed-up over the fastest peer"] == "3.00× (reduced LU)"
     assert lines["Time, relative to a plain m-mean"] == "2.00×"
     assert lines["Slowdown with very confident logits"] == display.NOTHING
+
+    measured[-1] = dataclasses.replace(measured[-1], error=results.Error(1, 1, 0, 0.1, 0.1))
+    lines = dict(headline.tables({"workloads": {"cifar": result}})["headline"].rows)
+    assert lines["Speed-up over the fastest peer"] == "3.00× (reduced LU, out of tolerance)"
+
+
+def test_a_wide_table_is_printed_in_100_columns_with_every_word_whole(capsys):
+    peers = [f"contender{index}" for index in range(14)]
+    times = [f"{index + 1000} ns ± 2%" for index in range(14)]
+    for part in display.fitted(Table("Wide", ["rows", *peers], [["65,536", *times]])):
+        part.show()
+    printed = capsys.readouterr().out
+    assert max(map(len, printed.splitlines())) <= 100
+    assert set(printed.split()) >= {"65,536", *peers, *" ".join(times).split()}
 
 
 @pytest.mark.parametrize(
