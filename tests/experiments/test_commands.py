@@ -106,7 +106,7 @@ def test_the_ilsvrc_splits_go_from_archives_to_the_tables_in_the_docs(
     assert "| animals | animal | 398 | 398 |" in tables
     page = (command._CHECKOUT / "docs" / "ctmc-paper.md").read_text(encoding="utf-8")
     shown = re.findall(r"<!-- augmentation-paper-\w+ -->\n(.+?)\n<!-- end", page, re.DOTALL)
-    assert [table in tables for table in shown] == [True, True]
+    assert [table in tables for table in shown] == [True]
 
 
 RING = specialists.Config(
