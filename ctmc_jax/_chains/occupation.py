@@ -156,6 +156,9 @@ def _for_ever(chains: Chains, initial: Scaled, backend: str) -> OccupationTimes:
         chains, log_unit = chains.keeping(~is_mask), top.reshape(log_unit.shape)
     links = Scaled((~legal.is_zero(chains.rates)).astype(chains.dtype))
     recurrent = solve.stationary(graph, links, None, backend)[1] > -jnp.inf
+    # Any way out of a closed class would make the times jump, so a rate of 0 there has no slope.
+    held = recurrent[..., graph.pattern.sources] if graph.pattern else recurrent[..., None]
+    chains = jax.tree.map(lambda x: jnp.where(held, lax.stop_gradient(x), x), chains)
 
     batch = batch_shape(rates=chains.batch, initial=initial.shape[:-1])
     initial, exits = (

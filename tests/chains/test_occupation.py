@@ -63,6 +63,14 @@ def test_gradients_by_rates_start_and_time_down_to_a_rate_of_zero(backend):
     assert slope == pytest.approx(reference.slope(expected, 0, 1), rel=1e-4)
 
 
+def test_for_ever_a_rate_of_zero_out_of_an_absorbing_state_has_no_derivative():
+    def lifetime(rates):
+        return cj.occupation_times(rates, initial=[1, 0], times=np.inf).times[0]
+
+    slopes = jax.jit(jax.grad(lifetime))(jnp.array([[0, 2.0], [0, 0]]))
+    np.testing.assert_allclose(slopes, [[0, -1 / 4], [0, 0]], atol=1e-7)
+
+
 @pytest.mark.kernel
 def test_a_long_counting_process_early_late_and_for_ever():
     counts, times = np.arange(2500), np.array([3, 2000, 1e6, np.inf])
