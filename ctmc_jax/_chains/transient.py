@@ -45,8 +45,9 @@ def transient(
 
     On a CPU, a sparse chain of over 64 states stays sparse where that is cheaper, and then all its
     times share one run. Its probabilities above 1e-280 keep their relative accuracy while the
-    largest rate out of a state times t is below 10,000. At later times the promise is only that
-    their errors sum to less than 1e-8. Give a matrix if smaller probabilities than that matter.
+    largest rate out of a state times t is below 10,000. Later times are solved dense up to 1,000
+    states, and above that the promise is only that the errors sum to less than 1e-8. Give a matrix
+    if smaller probabilities than these matter.
 
     Args:
         rates: As for `stationary`, except that a one-step transition matrix is `INVALID_INPUT`. A

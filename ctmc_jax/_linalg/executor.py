@@ -37,6 +37,9 @@ LONGEST_RUN, LONGEST_FLOAT32_SUM = 256, 2048
 # A sparse chain's transients are found as a matrix's, which keeps every probability's relative
 # accuracy, if it is small or that is cheap. Each time costs n³, and each start so much for an edge.
 _MOST_STATES_ALWAYS_DENSE, _CHEAP_TRANSIENT, _COST_OF_EDGE = 64, 2**24, 256
+# The sparse method is sure to keep that accuracy only while the largest outflow times the time is
+# below 10,000. See `kAffordable` in fronts_transient.h.
+MOST_STATES_DENSE_IF_LATE, LATE_JUMPS = 1000, 9999
 
 # XLA solves a core of up to this many states in wide numbers. A larger one is tried in plain floats
 # first, for the sake of matrix products.

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ctmc_jax._base.status import Status
-from ctmc_jax._linalg.executor import Executor, may_use_kernel, transient_is_dense
+from ctmc_jax._linalg.executor import (
+    LATE_JUMPS,
+    MOST_STATES_DENSE_IF_LATE,
+    Executor,
+    may_use_kernel,
+    transient_is_dense,
+)
 from ctmc_jax._linalg.graph import Graph
 from ctmc_jax._linalg.legal import is_legal, valid_start
 from ctmc_jax._linalg.native import chains as native_sparse
@@ -66,19 +72,17 @@ def at_times(
 ) -> Sequence[Array]:
     """The `[..., T, n]` distributions from `[..., n]` masses at `[..., T]` times, and statuses.
 
-    It is for a chain that `stays_sparse`. An export or a second derivative still makes it dense.
+    It is for a chain that `stays_sparse`. An export or a second derivative still makes it dense,
+    and so does a late time if the chain is small enough.
     """
 
     def solve(executor: Executor, inputs: tuple) -> tuple[Sequence[Array], Any]:
         if executor.native and executor.order < _SPARSE_ORDERS:
-            return native_sparse.transient(graph, *inputs), True
+            return _sparse_unless_late(graph, executor, *inputs), True
         suggesting_kernel()(check_dense)(graph)
-        rates, starts = inputs[0], jax.tree.map(lambda x: x[:, None], inputs[1])
-        (probs, logs, status), sound = jax.lax.map(
-            lambda time: _as_matrix(graph, executor, (rates, starts, time[:, None])), inputs[2].T
-        )
-        by_row = (x[:, :, 0].swapaxes(0, 1) for x in (probs, logs))
-        return (*by_row, status.max((0, 2))), sound.all(0)
+        at_time = functools.partial(_at_time, graph, executor, *inputs[:2])
+        found, sound = jax.lax.map(at_time, inputs[2].T)
+        return [x.swapaxes(0, 1) for x in found], sound.all(0)
 
     moments = times.factor if times.log is None else times.factor * jnp.exp(times.log)
     legal = is_legal(Scaled(moments))
@@ -88,13 +92,51 @@ def at_times(
         solve,
         (rates, initial, moments),
         batch_axes=moments.ndim - 1,
-        outputs=(by_state, by_state, jax.ShapeDtypeStruct((), jnp.int32)),
+        outputs=(by_state, by_state, jax.ShapeDtypeStruct(times.shape[-1:], jnp.int32)),
         cost=functools.partial(_cost, graph.size, times.shape[-1]),
         kernel_orders=math.inf,
         backend=backend,
     )
-    status = jnp.where(legal, status[..., None], int(Status.INVALID_INPUT))
+    status = jnp.where(legal, status, int(Status.INVALID_INPUT))
     return [*(jnp.where(legal[..., None], x, jnp.nan) for x in values), status]
+
+
+def _sparse_unless_late(
+    graph: Graph, executor: Executor, rates: Scaled, initial: Scaled, times: Array
+) -> Sequence[Array]:
+    """The outputs of `at_times`, by the kernel."""
+
+    def sparse(times: Array) -> list[Array]:
+        *values, status = native_sparse.transient(graph, rates, initial, times)
+        return [*values, jnp.broadcast_to(status[:, None], times.shape)]
+
+    def dense(early: list[Array], late: Array, time: Array) -> list[Array]:
+        found, _ = _at_time(graph, executor, rates, initial, jnp.where(late, time, 0))
+        return [jnp.where(late, x.T, y.T).T for x, y in zip(found, early, strict=True)]
+
+    if not graph.pattern or graph.size > MOST_STATES_DENSE_IF_LATE:
+        return sparse(times)
+    sources, fixed = graph.pattern.sources, jax.lax.stop_gradient(rates)
+    flows = 1 if fixed.factor is None else fixed.factor.astype(float)
+    flows *= 1 if fixed.log is None else jnp.exp(fixed.log.astype(float))
+    flows = jnp.where(sources == graph.pattern.targets, 0, flows)
+    pace = jax.ops.segment_sum(flows.T, sources, graph.size).max(0)
+    late = pace[:, None] * times.astype(float) > LATE_JUMPS
+    early = [x.swapaxes(0, 1) for x in sparse(jnp.where(late, 0, times))]
+    found = jax.lax.map(
+        lambda each: jax.lax.cond(each[1].any(), dense, lambda early, *_: early, *each),
+        (early, late.T, times.T),
+    )
+    return [x.swapaxes(0, 1) for x in found]
+
+
+def _at_time(
+    graph: Graph, executor: Executor, rates: Scaled, initial: Scaled, time: Array
+) -> tuple[list[Array], Array]:
+    """`_as_matrix`, for one start and one time in each row."""
+    starts = jax.tree.map(lambda x: x[:, None], initial)
+    found, sound = _as_matrix(graph, executor, (rates, starts, time[:, None]))
+    return [x[:, 0] for x in found], sound
 
 
 def _cost(size: int, distributions: int) -> Cost:

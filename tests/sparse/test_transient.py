@@ -123,3 +123,19 @@ def test_a_slope_that_rounding_would_swamp_is_nan():
     values, slopes = both(5.0, jnp.array([1e7, 1e17]))
     np.testing.assert_allclose(values, 5, rtol=1e-5)  # Poisson, with the birth rate as its mean
     np.testing.assert_allclose(slopes, [1, np.nan], rtol=1e-4)
+
+
+def test_a_chain_of_middling_size_keeps_its_tiny_probabilities_at_late_times():
+    jobs, times = np.arange(100), np.r_[1:20, 1e5, 1e13]
+
+    def full(logs):  # A queue, and one in which so little happens that only the last time is late.
+        logs = jnp.repeat(jnp.stack([logs, logs - 25]), 99, 1)
+        queue = cj.EdgeList(np.r_[jobs[:-1], jobs[1:]], np.r_[jobs[1:], jobs[:-1]], logs)
+        result = cj.transient(log_rates=queue, initial=jobs == 99, times=times[:, None])
+        return result.log_probs[-2, 0, -1], result.log_probs[-2:, :, -1]
+
+    slopes, logs = jax.jit(jax.grad(full, has_aux=True))(jnp.log(jnp.array([0.25, 1])))
+    limit = np.log(0.75 * 0.25**99)
+    np.testing.assert_allclose(logs[:, 0], limit, 1e-6)
+    np.testing.assert_allclose(logs[0, 1], -1e5 * np.exp(-25), 1e-4, 1e-7)
+    np.testing.assert_allclose(slopes, np.array([1, -1]) * (99 - 1 / 3), 1e-4)
