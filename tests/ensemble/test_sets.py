@@ -146,16 +146,34 @@ def test_a_mask_a_temperature_and_a_bias_act_on_whole_columns():
     np.testing.assert_allclose(result.check().probs, np.exp(expected), rtol=1e-4)
 
 
-@pytest.mark.parametrize("mask", [-np.inf, -1e9])
+@pytest.mark.parametrize("mask", [-np.inf, -1e4, -1e9])
 def test_zeros_matter_only_where_they_leave_a_set_unsplit(mask):
     logits = np.zeros((ROWS, 8))
     logits[:2, [5, 6]] = mask  # Class 2 is ruled out, and was the only link between 1 and 3.
     logits[1, 2] = mask
     result = cj.combine(NAMED["a set of overlapping specialists"], logits=np.split(logits, 4, 1))
-    assert result.status[0] == Status.NOT_UNIQUE or np.isfinite(mask)
+    assert result.status[0] == Status.NOT_UNIQUE
     assert not result.status[1:].any()
     np.testing.assert_allclose(result.probs[0], [0.5, 0.125, 0, 0.125, 0.25], atol=1e-4)
     np.testing.assert_allclose(result.probs[1], [0.5, 0, 0, 0, 0.5], atol=1e-6)
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e4, -1e9])
+def test_a_masked_class_does_not_decide_a_share_that_other_columns_give(mask):
+    coverage, expected = NAMED["a rest beside plain classifiers"], np.zeros((ROWS, 4))
+    expected[:] = 0.1, 0, 0.3, 0.6
+    with np.errstate(divide="ignore"):
+        logits = [np.maximum(x, mask) for x in agreeing(coverage, np.log(expected))]
+    result = cj.combine(coverage, logits=logits).check()
+    np.testing.assert_allclose(result.probs, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("mask", [-np.inf, -1e4, -1e9])
+def test_a_branch_that_is_ruled_out_leaves_the_others_their_tiny_probabilities(mask):
+    coverage = cj.Coverage([[{0, 1, 2}, {3, 4, 5}], [0, {1, 2}], [1, 2], [3, 4], [4, 5]])
+    logits = [[mask, 0], [0, 0], [0, 0], [0, -30], [0, -30]]
+    result = cj.combine(coverage, logits=logits).check()
+    np.testing.assert_allclose(result.log_probs[3:], [0, -30, -60], atol=1e-4)
 
 
 def test_the_explanation_and_the_generator_are_those_of_the_answer():

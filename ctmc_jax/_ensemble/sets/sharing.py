@@ -7,6 +7,7 @@ to Σ_k w_k ω_k p_k(i), over the classifiers that name it. That is also its sha
 under the `ctmc` rule, which therefore needs no column for each entry. `tables.py` has the words.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,7 +30,10 @@ from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first, joined, log_
 from ctmc_jax._ensemble.sets.subtracting import MAX_ATOMS, subtracted_masses
 from ctmc_jax._ensemble.sets.tables import SetTables, set_tables
 from ctmc_jax._ensemble.softmax import ClassifierOutputs, constant, read_outputs
-from ctmc_jax._linalg import Cost, Executor, Scaled, accurate, last_axis_first, map_rows, masks
+from ctmc_jax._linalg import Cost, Executor, Scaled, accurate, last_axis_first, map_rows
+
+# A logarithm below this links nothing, since it is more likely a mask, such as −1e4, than evidence.
+_LOG_ZERO = -(2.0**11)
 
 
 class _Shares(NamedTuple):
@@ -191,9 +195,6 @@ def _shared_lumps(lumps: Lumps, start: Logs, backend: str) -> tuple[Logs, Bool[A
         masses, unique = subtracted_masses(lumps, start)
         return lumps.by_cell(masses, start), unique
 
-    def linked(start: Logs) -> Logs:
-        return lumps.by_cell(linked_masses(lumps, start, backend), start)
-
     if plan is None:
         if atoms > MAX_ATOMS:
             raise ValueError(
@@ -202,18 +203,24 @@ def _shared_lumps(lumps: Lumps, start: Logs, backend: str) -> tuple[Logs, Bool[A
                 "a group. Add a classifier that names the classes that none does."
             )
         return subtracted()
-    cells, everywhere = linked(start), jnp.ones_like(start[0], bool)
+    cells = lumps.by_cell(linked_masses(lumps, start, backend), start)
+    everywhere, positive = jnp.ones_like(start[0], bool), lumps.log_odds > _LOG_ZERO
     if not plan:
         return cells, everywhere
 
     def find_unlinked() -> Array:
-        """The rows whose cells move with the start."""
-        moved = linked(start + constant(np.random.default_rng(0).uniform(-2, 2, atoms), start))
+        """The rows in which a relevant classifier's cells depend on the start, or on a mask."""
+        zeroed = dataclasses.replace(lumps, log_odds=jnp.where(positive, lumps.log_odds, -jnp.inf))
+        shifted = start + constant(np.random.default_rng(0).uniform(-2, 2, atoms), start)
+        guide = linked_masses(zeroed, shifted, backend)
+        moved = zeroed.by_cell(guide, shifted)
         differ = ~jnp.isclose(cells, moved, rtol=1e-5, atol=1e-3)
-        return (differ & _has_mass(lumps, jnp.maximum(cells, moved))).any(0)
+        owner = lumps.tables.cell_layout.column_classifier
+        relevant = owner.spread(owner.any(lumps.tables.cell_atom.spread(guide > _LOG_ZERO)))
+        return (differ & relevant & _has_mass(lumps, jnp.maximum(cells, moved))).any(0)
 
     # Only a zero can break a link of the plan.
-    broken = ~(lumps.covered & (lumps.log_odds > -masks.resolution(start.dtype))).all(0)
+    broken = ~(lumps.covered & positive).all(0)
     unlinked = broken & lax.cond(broken.any(), find_unlinked, lambda: ~everywhere)
     if atoms > MAX_ATOMS:
         return cells, ~unlinked
@@ -225,4 +232,4 @@ def _has_mass(lumps: Lumps, cells: Logs) -> Bool[Array, "cells *batch"]:
     """The cells of sets that count, and that get some probability."""
     counted = lumps.tables.cell_lump.spread(lumps.covered)
     counted &= constant(lumps.tables.cell_is_set, counted)
-    return counted & (cells > -masks.resolution(cells.dtype))
+    return counted & (cells > _LOG_ZERO)
