@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
@@ -16,7 +17,7 @@ from ctmc_jax._chains.probabilities import Probabilities
 from ctmc_jax._chains.programs import jit_of_chains
 from ctmc_jax._chains.solvers import read_solver
 from ctmc_jax._chains.targets import read_targets
-from ctmc_jax._linalg import Iteration, Scaled, read_backend, solve
+from ctmc_jax._linalg import Cost, Executor, Iteration, Scaled, map_rows, read_backend, solve
 
 _SOLVERS = "auto", "elimination"
 _ADVICE = "On a CPU, solver='auto' takes an EdgeList of any size. Or estimate with sample_paths."
@@ -76,8 +77,9 @@ def hitting_times(
         targets: A state, a list of states, or a mask `[..., n]` that may differ by row.
             The states of a frame may be named by their labels. A number that is one state's label
             and another's position is refused, so write such a label as a string.
-        variance: Whether to find the variances too, by a second solve. Their errors are a few
-            roundings of the squared mean. To count steps, a one-step matrix needs a diagonal.
+        variance: Whether to find the variances too, by two more solves in float64. Their errors
+            are a few of its roundings of the squared mean. To count steps, a one-step matrix needs
+            a diagonal.
         solver: `"auto"` or `"elimination"`, as for `stationary`. Only the CPU kernel iterates.
         tolerance: As for `stationary`.
         max_steps: As for `stationary`.
@@ -161,20 +163,38 @@ def _with_variance(
     chains: Chains, mean: HittingTimes, targets: Array, backend: str, iteration: Iteration | None
 ) -> HittingTimes:
     """Half the mean square is the mean time of a chain that each state slows by its own mean."""
-    graph, rates = chains.graph, chains.keeping().broadcast(mean.status.shape)
-    logs = jnp.where(jnp.isfinite(mean.log_times), mean.log_times, 0)
-    logs = logs[..., graph.pattern.sources] if graph.pattern else logs[..., None]
-    logs = jnp.broadcast_to(-logs, rates.shape) if rates.log is None else rates.log - logs
-    slowed = dataclasses.replace(chains, rates=Scaled(rates.factor, logs))
-    half_square, _, status = _until_stopped(
-        slowed, targets, mask_axes=1, backend=backend, iteration=iteration
+    graph, batch = chains.graph, mean.status.shape
+
+    def variances(_: Executor, inputs: tuple[Scaled, Array, Array]) -> tuple[tuple, bool]:
+        # In float64 where there is one, since the squared mean can be most of the mean square.
+        precise = jax.dtypes.canonicalize_dtype(jnp.float64)
+        rates, masks, one_step = jax.tree.map(lambda x: x.astype(precise), inputs)
+        times, logs, _status = solve.until_stopped(graph, rates, masks, True, backend, iteration)
+        times, logs = times[..., 0], jnp.where(jnp.isfinite(logs), logs, 0)
+        logs = logs[:, graph.pattern.sources, 0] if graph.pattern else logs
+        logs = jnp.broadcast_to(-logs, rates.shape) if rates.log is None else rates.log - logs
+        slowed = Scaled(rates.factor, logs)
+        half_square, _logs, status = solve.until_stopped(
+            graph, slowed, masks, True, backend, iteration
+        )
+        finite = (half_square[..., 0] < jnp.finfo(precise).max / 2) & (times < jnp.inf)
+        half_square, first = (jnp.where(finite, x, 0) for x in (half_square[..., 0], times))
+        # A step lasts exactly 1, where a holding time of that mean has a variance of 1.
+        variance = jnp.maximum(2 * half_square - first**2 - one_step[:, None] * first, 0)
+        return (jnp.where(finite, variance, jnp.inf), status), True
+
+    masks = jnp.broadcast_to(_masks(chains, targets, 1), (*batch, graph.size))[..., None, :]
+    variance, status = map_rows(
+        variances,
+        (chains.keeping().broadcast(batch), masks, jnp.broadcast_to(chains.is_one_step(), batch)),
+        batch_axes=len(batch),
+        outputs=(
+            jax.ShapeDtypeStruct((graph.size,), chains.dtype),
+            jax.ShapeDtypeStruct((), jnp.int32),
+        ),
+        cost=lambda: Cost(4 * graph.entries),
     )
-    finite = (half_square < jnp.finfo(chains.dtype).max / 2) & (mean.times < jnp.inf)
-    times = jnp.where(finite, mean.times, 0)
-    # A step lasts exactly 1, where a holding time of that mean has a variance of 1.
-    steps = jnp.where(jnp.broadcast_to(chains.is_one_step(), status.shape)[..., None], times, 0)
-    variance = jnp.maximum(2 * jnp.where(finite, half_square, 0) - times**2 - steps, 0)
-    variance = jnp.where(finite, variance, mean.times + jnp.inf)
+    variance = jnp.where(jnp.isnan(mean.times), jnp.nan, variance)
     return HittingTimes(mean.times, mean.log_times, jnp.maximum(mean.status, status), variance)
 
 
@@ -192,14 +212,7 @@ def _until_stopped(
     chains: Chains, targets: Array, mask_axes: int, backend: str, iteration: Iteration | None
 ) -> Sequence[Array]:
     """Solves for hitting times if `mask_axes` is 1, and for absorption probabilities if it is 2."""
-    size = chains.graph.size
-    if targets.dtype == bool:
-        masks = targets.astype(chains.dtype)
-    else:  # A state that is out of range gives NaN.
-        states, rows = jnp.atleast_1d(targets).astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
-        masks = (states[:, None] % size == rows[None]).astype(chains.dtype)
-        masks = jnp.where(((states >= -size) & (states < size)).all(), masks, jnp.nan)
-        masks = masks.sum(0) if mask_axes == 1 else masks
+    masks = _masks(chains, targets, mask_axes)
     batch = batch_shape(rates=chains.batch, targets=masks.shape[:-mask_axes])
     masks = jnp.broadcast_to(masks, (*batch, *masks.shape[-mask_axes:]))
     rates = chains.broadcast(batch)
@@ -209,3 +222,15 @@ def _until_stopped(
         chains.graph, rates, masks[..., None, :], True, backend, iteration
     )
     return times[..., 0], logs[..., 0], status
+
+
+def _masks(chains: Chains, targets: Array, mask_axes: int) -> Array:
+    size = chains.graph.size
+    if targets.dtype == bool:
+        masks = targets.astype(chains.dtype)
+    else:  # A state that is out of range gives NaN.
+        states, rows = jnp.atleast_1d(targets).astype(jnp.int32), jnp.arange(size, dtype=jnp.int32)
+        masks = (states[:, None] % size == rows[None]).astype(chains.dtype)
+        masks = jnp.where(((states >= -size) & (states < size)).all(), masks, jnp.nan)
+        masks = masks.sum(0) if mask_axes == 1 else masks
+    return masks

@@ -96,9 +96,8 @@ def test_the_variance_of_many_stages_and_its_gradient(stages):
 
     value, gradient = jax.jit(jax.value_and_grad(variance))(logs)
     each = np.exp(-2.0 * logs)
-    assert value == pytest.approx(each.sum(), rel=1e-5 + 3e-7 * stages)
-    squared_mean = np.sqrt(each).sum() ** 2
-    np.testing.assert_allclose(gradient, -2 * each, rtol=1e-5, atol=3e-7 * squared_mean)
+    assert value == pytest.approx(each.sum(), rel=1e-5)
+    np.testing.assert_allclose(gradient, -2 * each, rtol=1e-5)
 
 
 def test_a_mask_may_hold_the_only_state():
