@@ -1,8 +1,5 @@
 """The stationary distribution of a batch of chains."""
 
-import functools
-from collections.abc import Callable
-
 from jax.typing import ArrayLike
 
 from ctmc_jax._base.arguments import batch_shape
@@ -79,11 +76,15 @@ def stationary(
     """
     iteration = read_solver(solver, _SOLVERS, tolerance, max_steps)
     backend = read_backend(backend)
-    eliminates: Callable[[Graph], None] = functools.partial(
-        solve.check_elimination, backend=backend
-    )
-    check_size = {"elimination": eliminates, "lu": solve.check_dense}.get(solver)
-    chains = Chains.of(rates, log_rates, check_size=check_size, advice="Use solver='auto'.")
+
+    def check_size(graph: Graph) -> None:
+        if solver == "lu" or (solver == "auto" and not graph.pattern):
+            solve.check_dense(graph)
+        elif solver == "elimination":
+            solve.check_elimination(graph, backend)
+
+    advice = "Give an EdgeList, with solver='auto'."
+    chains = Chains.of(rates, log_rates, check_size=check_size, advice=advice)
     start = chains.initial(initial)
     options = {"solver": solver, "iteration": iteration, "backend": backend}
     return explained(_stationary(chains.rescaled()[0], start, **options), chains, initial=start)

@@ -159,4 +159,6 @@ def test_an_exported_program_takes_finite_masks():
 def test_too_large_a_program_is_refused_while_tracing(monkeypatch, fresh):
     monkeypatch.setattr(steps, "MAX_XLA_UPDATES", 10)
     with pytest.raises(ValueError, match=r"past the limit of 10 for an XLA.*backend='native'"):
-        jax.eval_shape(lambda edges: cj.stationary(edges, backend="xla"), EDGES)
+        jax.eval_shape(
+            lambda edges: cj.stationary(edges, solver="elimination", backend="xla"), EDGES
+        )
