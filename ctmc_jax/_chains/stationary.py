@@ -79,7 +79,7 @@ def stationary(
 
     def check_size(graph: Graph) -> None:
         if solver == "lu" or (solver == "auto" and not graph.pattern):
-            solve.check_dense(graph)
+            solve.check_dense(graph, iterated=solver == "auto")
         elif solver == "elimination":
             solve.check_elimination(graph, backend)
 

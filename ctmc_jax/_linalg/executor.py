@@ -12,6 +12,7 @@ FLOAT64_PLATFORMS = ("cpu", "cuda", "rocm")
 
 # Limits, past which a chain is refused.
 MAX_DENSE_STATES = 4096
+MAX_ITERATED_DENSE_STATES = 32_768  # `solver="auto"` iterates on a dense chain between the two
 MAX_UPDATES = 20_000_000  # in the sparse rounds of a plan, after which the rest must be dense
 MAX_TRANSITIONS = 50_000_000  # in the first round of an ensemble's plan
 MAX_XLA_UPDATES = 30_000_000  # XLA's tables are part of its program, at 20 bytes for each

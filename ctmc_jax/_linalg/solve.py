@@ -14,7 +14,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ctmc_jax._linalg.executor import MAX_DENSE_STATES, MAX_FRONT_BYTES, Executor, may_use_kernel
+from ctmc_jax._linalg.executor import (
+    MAX_DENSE_STATES,
+    MAX_FRONT_BYTES,
+    MAX_ITERATED_DENSE_STATES,
+    Executor,
+    may_use_kernel,
+)
 from ctmc_jax._linalg.graph import Graph
 from ctmc_jax._linalg.native import chains as native
 from ctmc_jax._linalg.native import fronts, library
@@ -102,12 +108,11 @@ def check_elimination(
         )
 
 
-def check_dense(graph: Graph) -> None:
+def check_dense(graph: Graph, iterated: bool = False) -> None:
     """Raises `ValueError` if the chain is too large to hold as a matrix."""
-    if graph.size > MAX_DENSE_STATES:
+    if graph.size > (limit := MAX_ITERATED_DENSE_STATES if iterated else MAX_DENSE_STATES):
         raise ValueError(
-            f"The chain has {graph.size:,} states, past the limit of {MAX_DENSE_STATES:,} for a "
-            "dense matrix."
+            f"The chain has {graph.size:,} states, past the limit of {limit:,} for a dense matrix."
         )
 
 
