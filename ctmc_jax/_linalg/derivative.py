@@ -166,11 +166,7 @@ def _run(*operands: Array, call: _Call) -> Sequence[Array]:
 
 
 def _abstract(*operands: ShapedArray, call: _Call) -> list[ShapedArray]:
-    sharding = operands[0].sharding.update(spec=jax.sharding.PartitionSpec())
-    return [
-        operands[0].update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
-        for x in call.shapes(operands).values()
-    ]
+    return result_types(operands[0], call.shapes(operands).values())
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence, *, call: _Call) -> tuple[list, list]:
@@ -215,6 +211,15 @@ def _nonzero(items: Iterable[tuple[Any, Any]]) -> Arrays:
 def _keeping(params: dict, kept: list[int]) -> dict:
     call = params["call"]
     return {"call": dataclasses.replace(call, wanted=tuple(call.wanted[i] for i in kept))}
+
+
+def result_types(operand: ShapedArray, shapes: Iterable) -> list[ShapedArray]:
+    """The types of a primitive's results within `map_rows`, where nothing is sharded."""
+    sharding = operand.sharding.update(spec=jax.sharding.PartitionSpec())
+    return [
+        operand.update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
+        for x in shapes
+    ]
 
 
 def drop_unused(

@@ -31,11 +31,6 @@ IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices
 _MOST_PADDING, _FREE_PADDING = 1.25, 4096
 
 
-def take(array: Shaped[Array, "..."], indices: Indices, axis: int = 0) -> Shaped[Array, "..."]:
-    """`array[indices]` along an axis, for indices that are in bounds."""
-    return Groups(indices, array.shape[axis]).spread(array, axis)
-
-
 @held_weakly
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Groups:

@@ -23,6 +23,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jaxtyping import Array
 
+from ctmc_jax._linalg.derivative import result_types
+
 # The inputs, and then each direction as an array for each input.
 Jet = Sequence[Sequence[Array]]
 
@@ -71,11 +73,7 @@ def _run(*operands: Array, call: _Call) -> Sequence[Array]:
 def _abstract(*operands: ShapedArray, call: _Call) -> list[ShapedArray]:
     function, (jet, cotangents) = call.function, call.split(operands)
     shapes = jet[0] if cotangents else [*function.outputs, *([] if call.order else function.flags)]
-    sharding = operands[0].sharding.update(spec=jax.sharding.PartitionSpec())
-    return [
-        operands[0].update(shape=x.shape, dtype=x.dtype, weak_type=False, sharding=sharding)
-        for x in shapes
-    ]
+    return result_types(operands[0], shapes)
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence, *, call: _Call) -> tuple[list, list]:

@@ -17,7 +17,7 @@ from ctmc_jax._linalg.executor import (
     may_use_kernel,
     transient_is_dense,
 )
-from ctmc_jax._linalg.graph import Graph
+from ctmc_jax._linalg.graph import Graph, last_axis_first
 from ctmc_jax._linalg.legal import is_legal, valid_start
 from ctmc_jax._linalg.native import chains as native_sparse
 from ctmc_jax._linalg.native import transient as native
@@ -149,7 +149,7 @@ def _as_matrix(
 ) -> tuple[Sequence[Array], Array]:
     """The outputs of `from_starts`, and which rows are sound. A bad start spoils no other."""
     rates, initial, time = inputs
-    usable = valid_start(jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), initial))
+    usable = valid_start(last_axis_first(initial))
     initial = jax.tree.map(lambda x: jnp.where(usable[..., None], x, 1), initial)
     if executor.native:
         *values, status = native.from_starts(graph, rates, initial, time)
