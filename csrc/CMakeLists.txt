@@ -38,9 +38,9 @@ target_compile_options(binding PRIVATE -ftree-vectorize)
 
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
-  add_library(${name} MODULE ensemble/ctmc.cc ensemble/pooling.cc dense/stationary.cc
-              dense/hitting.cc dense/transient.cc sparse/fronts_routines.cc sparse/fronts.cc
-              sparse/iteration.cc)
+  add_library(${name} MODULE sparse/fronts_routines.cc sparse/fronts.cc sparse/iteration.cc
+              routines/wide.cc routines/wide_lanes.cc routines/double.cc routines/double_lanes.cc
+              routines/float.cc routines/float_lanes.cc routines/solve.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE binding Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "kernel-" SUFFIX ".so")

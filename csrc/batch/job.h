@@ -147,6 +147,9 @@ struct Job {
   EnsemblePlan ensemble;
   std::array<Field, kNames> value, tangent;
 
+  bool is_ensemble() const { return ensemble.positions > 0; }
+  // How many directions follow each input of a dense transient.
+  Index directions() const { return static_cast<Index>(value[kTimes].parts.size()) - 1; }
   // Whether an output or its tangent takes part.
   bool has(Name name) const { return value[name] || tangent[name]; }
   // Whether the inputs' tangents are given as a forcing.
@@ -166,11 +169,7 @@ struct Threads {
 };
 
 // Each runs a job that has passed its check in checks.h, and says whether there was the memory.
-bool solve_stationary(const Job& job, const Threads& threads);
-bool solve_hitting(const Job& job, const Threads& threads);
-bool solve_transient(const Job& job, const Threads& threads);
-bool solve_ctmc(const Job& job, const Threads& threads);
-bool solve_pooling(const Job& job, const Threads& threads);
+bool solve_batch(const Job& job, const Threads& threads);
 bool solve_by_fronts(const Job& job, const Threads& threads);
 bool solve_by_iteration(const Job& job, const Threads& threads, std::vector<char>& unproved);
 

@@ -13,11 +13,6 @@
 
 namespace ctmc {
 
-// How many directions follow each input.
-inline Index order_of(const Job& job) {
-  return static_cast<Index>(job.value[kTimes].parts.size()) - 1;
-}
-
 template <class Number>
 class DenseTransient {
   using Real = RealIn<Number>;
@@ -30,15 +25,15 @@ class DenseTransient {
         scratch_(scratch),
         n_(plan_.states()),
         starts_(job.answers),
-        parts_(Index{1} << order_of(job)),
+        parts_(Index{1} << job.directions()),
         reverse_(job.mode == Mode::kVjp),
         rows_(job, scratch, std::max({plan_.edges(), starts_ * n_, Index{1}})),
         given_(rows_, scratch, kValues, kLogs, kForcing, scratch.array<Number>(plan_.edges()),
                plan_.edges()),
         conventions_(job, scratch, given_),
-        rates_(rows_, scratch, kValues, kLogs, order_of(job), plan_.edges()),
-        time_(rows_, scratch, kTimes, kNames, order_of(job), 1),
-        initial_(rows_, scratch, kInitial, kLogInitial, order_of(job), starts_ * n_),
+        rates_(rows_, scratch, kValues, kLogs, job.directions(), plan_.edges()),
+        time_(rows_, scratch, kTimes, kNames, job.directions(), 1),
+        initial_(rows_, scratch, kInitial, kLogInitial, job.directions(), starts_ * n_),
         by_edge_(jet(1, plan_.edges())),
         jumps_(jet(n_, n_)),
         sums_(jet(n_, 1)),

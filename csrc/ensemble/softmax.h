@@ -8,20 +8,6 @@
 
 namespace ctmc {
 
-// Whether a row's first few logits are already so far apart that float32 is likely to underflow.
-inline bool is_overconfident(const Job& job, Index row) {
-  if (!job.value[kLogs] || job.value[kTemperature] || job.value[kCovered]) return false;
-  const Part& part = job.value[kLogs].parts.front();
-  const float* logits = static_cast<const float*>(part.data) + row * part.width;
-  const Index count = std::min({Index{16}, part.width, job.ensemble.first_column(1)});
-  bool found = false;
-  each<float>(0, count, [&](auto at) CTMC_LAMBDA {
-    const auto gap = at.only(magnitude(at(logits) - logits[0]));
-    found |= any(where(gap < infinity<Lanes<float>>(), gap) > 48);
-  });
-  return found;
-}
-
 template <class Number>
 class Softmax {
   using Real = RealIn<Number>;

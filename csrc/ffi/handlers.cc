@@ -80,17 +80,8 @@ auto binding() {
       .Attr<Roles>("roles");
 }
 
-bool solve_chain(const Job& job, const Threads& threads) {
-  if (job.value[kTimes]) return solve_transient(job, threads);
-  return (job.value[kTargets] ? solve_hitting : solve_stationary)(job, threads);
-}
-
-bool solve_ensemble(const Job& job, const Threads& threads) {
-  return (job.ensemble.rule == Rule::kCtmc ? solve_ctmc : solve_pooling)(job, threads);
-}
-
-constexpr auto kChain = handle<chain_job, solve_chain>;
-constexpr auto kEnsemble = handle<ensemble_job, solve_ensemble>;
+constexpr auto kChain = handle<chain_job, solve_batch>;
+constexpr auto kEnsemble = handle<ensemble_job, solve_batch>;
 constexpr auto kFronts = handle<fronts_job, solve_by_fronts>;
 
 }  // namespace

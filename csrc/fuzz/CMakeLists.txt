@@ -4,10 +4,9 @@ project(ctmc_jax_fuzzer LANGUAGES CXX)
 set(CMAKE_CXX_STANDARD 17)
 
 file(GLOB sources CONFIGURE_DEPENDS ../*/*.cc)
-list(FILTER sources EXCLUDE REGEX "handlers.cc$")  # calls.cc includes it
+list(FILTER sources EXCLUDE REGEX "handlers.cc$")
 add_executable(fuzz ${sources})
 target_include_directories(fuzz PRIVATE ..)
-target_include_directories(fuzz SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 # Optimising the instrumented routines would take longer than a short run does.
 target_compile_options(fuzz PRIVATE -O0 -g1 -w -fsanitize=address,undefined -fno-sanitize-recover=all)
 target_compile_definitions(fuzz PRIVATE __SANITIZE_ADDRESS__)  # as g++ does, for scratch.h

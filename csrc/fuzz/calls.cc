@@ -5,9 +5,10 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <memory>
 #include <random>
 
-#include "ffi/handlers.cc"  // NOLINT(bugprone-suspicious-include): for its choice of routine
+#include "ffi/checks.h"
 
 extern "C" std::size_t LLVMFuzzerMutate(std::uint8_t* data, std::size_t size, std::size_t most);
 
@@ -22,8 +23,7 @@ struct Handler {
   bool (*solve)(const Job&, const Threads&);
 };
 // In the order of `_ROUTINES` in library.py.
-constexpr std::array kHandlers{Handler{chain_job, solve_chain},
-                               Handler{ensemble_job, solve_ensemble},
+constexpr std::array kHandlers{Handler{chain_job, solve_batch}, Handler{ensemble_job, solve_batch},
                                Handler{fronts_job, solve_by_fronts}};
 constexpr Index kCallWords = 3;   // the routine, the mode, and the seed of the values
 constexpr Index kArrayWords = 6;  // the three of its role, whether it is a result, type and width

@@ -1,0 +1,3 @@
+#include "routines/choice.h"
+
+template class ctmc::AnyRoutine<ctmc::Lanes<float>>;
