@@ -13,6 +13,17 @@ constexpr Index kLeastSharedProduct = Index{1} << 20;
 
 }  // namespace
 
+void add_large_product(Matrix<double> c, Matrix<double> a, Matrix<double> b, Index rows,
+                       Index depth, Index columns) {
+  add_product(c, a, b, rows, depth, columns);
+}
+
+void add_large_product(Matrix<Wide<double>> c, Matrix<Wide<double>> a, Matrix<Wide<double>> b,
+                       Index rows, Index depth, Index columns) {
+  ScaledProduct::add(c, a, b, rows, depth, columns,
+                     [](Index count, Index /*cost*/, auto block) { block(0, count); });
+}
+
 // A front's matrix, which lasts while a copy does. Its rows start on cache lines.
 template <class Number>
 class Fronts<Number>::Square : public Matrix<Number> {

@@ -10,6 +10,12 @@
 
 namespace ctmc {
 
+// `add_product`. Wide numbers are scaled into doubles for it.
+void add_large_product(Matrix<double> c, Matrix<double> a, Matrix<double> b, Index rows,
+                       Index depth, Index columns);
+void add_large_product(Matrix<Wide<double>> c, Matrix<Wide<double>> a, Matrix<Wide<double>> b,
+                       Index rows, Index depth, Index columns);
+
 // Compiled once, in fronts.cc, for double and for wide numbers.
 template <class Number>
 class Fronts {

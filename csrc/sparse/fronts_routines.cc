@@ -4,7 +4,7 @@
 #include "dense/hitting.h"
 #include "dense/stationary.h"
 #include "sparse/fronts.h"
-#include "sparse/fronts_transient.h"
+#include "sparse/transient.h"
 
 namespace ctmc {
 namespace {

@@ -44,10 +44,9 @@ def transient(
     end of a long queue at an early time. Leave out the states that cannot matter by then.
 
     On a CPU, a sparse chain of over 64 states stays sparse where that is cheaper, and then all its
-    times share one run. Its probabilities above 1e-280 keep their relative accuracy while the
-    largest rate out of a state times t is below 10,000. Later times are solved dense up to 1,000
-    states, and above that the promise is only that the errors sum to less than 1e-8. Give a matrix
-    if smaller probabilities than these matter.
+    times share one run. Past 1,000 states, that has two limits. Once the largest rate out of a
+    state times t passes 10,000, the promise is only that the errors sum to less than 1e-8. And a
+    probability below 1e-280 may be 0 where finding it would take over 2e9 operations.
 
     Args:
         rates: As for `stationary`, except that a one-step transition matrix is `INVALID_INPUT`. A

@@ -38,9 +38,8 @@ LONGEST_RUN, LONGEST_FLOAT32_SUM = 256, 2048
 # A sparse chain's transients are found as a matrix's, which keeps every probability's relative
 # accuracy, if it is small or that is cheap. Each time costs n³, and each start so much for an edge.
 _MOST_STATES_ALWAYS_DENSE, _CHEAP_TRANSIENT, _COST_OF_EDGE = 64, 2**24, 256
-# The sparse method is sure to keep that accuracy only while the largest outflow times the time is
-# below 10,000. See `kAffordable` in fronts_transient.h.
-MOST_STATES_DENSE_IF_LATE, LATE_JUMPS = 1000, 9999
+# Up to this many states the sparse method must prove that accuracy, or give way to the matrix.
+_MOST_STATES_STRICT, _LEAST_STRICT_STEPS = 1000, 2**14
 
 # XLA solves a core of up to this many states in wide numbers. A larger one is tried in plain floats
 # first, for the sake of matrix products.
@@ -125,6 +124,15 @@ def transient_is_dense(states: int, edges: int, times: int, starts: int) -> bool
     cheap = times * states**3 <= max(_CHEAP_TRANSIENT, _COST_OF_EDGE * starts * edges)
     cheap |= states <= _MOST_STATES_ALWAYS_DENSE
     return states <= MAX_DENSE_STATES and (cheap or getattr(device, "platform", device) != "cpu")
+
+
+def strict_steps(states: int, edges: int, times: int) -> int:
+    """The steps in which a sparse transient must prove its relative accuracy, or 0 if it need not.
+
+    They cost about a third of what the matrix would.
+    """
+    steps = (times if isinstance(times, int) else 1) * states**3 // (edges + 2 * states)
+    return min(max(steps, _LEAST_STRICT_STEPS), 2**30) if states <= _MOST_STATES_STRICT else 0
 
 
 def read_backend(backend: str) -> str:

@@ -10,13 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from ctmc_jax._base.status import Status
-from ctmc_jax._linalg.executor import (
-    LATE_JUMPS,
-    MOST_STATES_DENSE_IF_LATE,
-    Executor,
-    may_use_kernel,
-    transient_is_dense,
-)
+from ctmc_jax._linalg.executor import Executor, may_use_kernel, strict_steps, transient_is_dense
 from ctmc_jax._linalg.graph import Graph, last_axis_first
 from ctmc_jax._linalg.legal import is_legal, valid_start
 from ctmc_jax._linalg.native import chains as native_sparse
@@ -73,12 +67,12 @@ def at_times(
     """The `[..., T, n]` distributions from `[..., n]` masses at `[..., T]` times, and statuses.
 
     It is for a chain that `stays_sparse`. An export or a second derivative still makes it dense,
-    and so does a late time if the chain is small enough.
+    and so does a time that the kernel leaves as NaN. See `strict_steps`.
     """
 
     def solve(executor: Executor, inputs: tuple) -> tuple[Sequence[Array], Any]:
         if executor.native and executor.order < _SPARSE_ORDERS:
-            return _sparse_unless_late(graph, executor, *inputs), True
+            return _sparse_if_sure(graph, executor, *inputs), True
         suggesting_kernel()(check_dense)(graph)
         at_time = functools.partial(_at_time, graph, executor, *inputs[:2])
         found, sound = jax.lax.map(at_time, inputs[2].T)
@@ -101,32 +95,31 @@ def at_times(
     return [*(jnp.where(legal[..., None], x, jnp.nan) for x in values), status]
 
 
-def _sparse_unless_late(
+def _sparse_if_sure(
     graph: Graph, executor: Executor, rates: Scaled, initial: Scaled, times: Array
 ) -> Sequence[Array]:
     """The outputs of `at_times`, by the kernel."""
 
-    def sparse(times: Array) -> list[Array]:
-        *values, status = native_sparse.transient(graph, rates, initial, times)
-        return [*values, jnp.broadcast_to(status[:, None], times.shape)]
+    def dense(found: list[Array], late: Array, time: Array) -> list[Array]:
+        exact, _ = _at_time(graph, executor, rates, initial, jnp.where(late, time, 0))
+        return [jnp.where(late, x.T, y.T).T for x, y in zip(exact, found, strict=True)]
 
-    def dense(early: list[Array], late: Array, time: Array) -> list[Array]:
-        found, _ = _at_time(graph, executor, rates, initial, jnp.where(late, time, 0))
-        return [jnp.where(late, x.T, y.T).T for x, y in zip(found, early, strict=True)]
+    def filled(output: int, found: list[Array], time: Array) -> list[Array]:
+        late = jnp.isnan(found[output][:, 0]) & (found[2] == int(Status.OK))
+        return jax.lax.cond(late.any(), dense, lambda found, *_: found, found, late, time)
 
-    if not graph.pattern or graph.size > MOST_STATES_DENSE_IF_LATE:
-        return sparse(times)
-    sources, fixed = graph.pattern.sources, jax.lax.stop_gradient(rates)
-    flows = 1 if fixed.factor is None else fixed.factor.astype(float)
-    flows *= 1 if fixed.log is None else jnp.exp(fixed.log.astype(float))
-    flows = jnp.where(sources == graph.pattern.targets, 0, flows)
-    pace = jax.ops.segment_sum(flows.T, sources, graph.size).max(0)
-    late = pace[:, None] * times.astype(float) > LATE_JUMPS
-    early = [x.swapaxes(0, 1) for x in sparse(jnp.where(late, 0, times))]
-    found = jax.lax.map(
-        lambda each: jax.lax.cond(each[1].any(), dense, lambda early, *_: early, *each),
-        (early, late.T, times.T),
-    )
+    def at_time(each: tuple[list[Array], Array]) -> list[Array]:
+        # The logarithms are filled apart, so that the kernel finds them only if they are read.
+        probs, _, status = found = filled(0, *each)
+        return [probs, filled(1, found, each[1])[1], status]
+
+    steps = strict_steps(graph.size, graph.entries, times.shape[1])
+    *values, status = native_sparse.transient(graph, rates, initial, times, steps)
+    status = jnp.broadcast_to(status[:, None], times.shape)
+    if not steps:
+        return [*values, status]
+    status = jnp.where(status == int(Status.NOT_CONVERGED), int(Status.OK), status)
+    found = jax.lax.map(at_time, ([x.swapaxes(0, 1) for x in (*values, status)], times.T))
     return [x.swapaxes(0, 1) for x in found]
 
 

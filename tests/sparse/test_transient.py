@@ -19,10 +19,9 @@ def ring(size):
 def test_a_counting_process_keeps_the_relative_accuracy_of_its_tails():
     times = np.array([900, 0, 0.5, 30, 2600])
     result = cj.transient(ring(5000), initial=np.arange(5000) == 0, times=times).check()
-    expected = scipy.stats.poisson.logpmf(np.arange(5000), times[:, None])
-    shown = expected > np.log(1e-280)
-    np.testing.assert_allclose(result.log_probs[shown], expected[shown], 2e-7, 1e-6)
-    assert (result.log_probs[~shown] < np.log(1e-279)).all()
+    laps = np.arange(15_000).reshape(3, 1, 5000)
+    expected = np.logaddexp.reduce(scipy.stats.poisson.logpmf(laps, times[:, None]))
+    np.testing.assert_allclose(result.log_probs, expected, 2e-7, 1e-6)
 
 
 @pytest.mark.parametrize("time", [3e4, 2e5, 1e9])

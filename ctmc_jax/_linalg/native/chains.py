@@ -51,10 +51,12 @@ def until_stopped(
     return routine((rates, None, masks), (RATES, None, Role(Field.TARGETS)), _ANSWERS)
 
 
-def transient(graph: Graph, rates: Scaled, initial: Scaled, times: Array) -> list[Array]:
+def transient(
+    graph: Graph, rates: Scaled, initial: Scaled, times: Array, strict_steps: int
+) -> list[Array]:
     """A sparse chain's `[T, n]` distributions at `[T]` times, their logarithms, and one status."""
     count = times.shape[1]
-    routine = Routine(*_plan(graph, count, by_fronts=True), _answers(count, graph.size))
+    routine = Routine(*_plan(graph, count, strict_steps=strict_steps), _answers(count, graph.size))
     return routine((rates, initial, times), (RATES, INITIAL, Role(Field.TIMES)), _ANSWERS)
 
 
@@ -66,11 +68,12 @@ def _plan(
     graph: Graph,
     answers: int = 1,
     timed: bool = False,
-    by_fronts: bool = False,
+    strict_steps: int | None = None,
     iteration: fronts.Iteration | None = None,
 ) -> tuple[str, IndexTable]:
-    if graph.pattern and (by_fronts or has_fronts(graph)):
-        name, layout, plan = "fronts", (False, True), fronts.tables(graph.pattern, iteration)
+    if graph.pattern and (strict_steps is not None or has_fronts(graph)):
+        name, layout = "fronts", (False, True)
+        plan = fronts.tables(graph.pattern, iteration, strict_steps or 0)
     else:
         name, (layout, plan) = "chain", tables.of_chain(graph.pattern, graph.size)
     return name, np.concatenate([tables.packed([[*layout, timed, answers]]), plan])

@@ -86,10 +86,10 @@ def fits(pattern: Pattern) -> bool:
     return least_bytes(pattern) <= MAX_FRONT_BYTES
 
 
-def tables(pattern: Pattern, iteration: Iteration | None = None) -> IndexTable:
+def tables(pattern: Pattern, iteration: Iteration | None = None, steps: int = 0) -> IndexTable:
     """The kernel's plan, which may iterate before it eliminates. See `read_fronts` in checks.cc."""
-    tolerance, steps = iteration or (1, 0)
-    if steps and fits(pattern):
+    tolerance, steps = iteration or (1, steps)  # A transient's are its `strict_steps`.
+    if iteration and fits(pattern):
         # An iteration that fails has then cost less than the elimination that follows it.
         worth = tree_of(pattern).steps(len(pattern.sources))
         steps = min(steps, int(worth / 4)) if worth > LEAST_STEPS_TO_ITERATE else 0
