@@ -44,30 +44,37 @@ class Lumps:
         lump, atom = self.tables.cell_lump, self.tables.cell_atom
         if len(lump.ids) == lump.count:
             return self.log_odds
-        masses = atom.spread(guide)
-        masses = jnp.where(lump.spread(lump.any(masses > -jnp.inf)), masses, atom.spread(start))
-        return lump.spread(self.log_odds) + normalised(masses, lump)[0]
+        shares, totals = normalised(atom.spread(computed(guide)), lump)
+        by_start, _ = normalised(atom.spread(start), lump)
+        shares = jnp.where(lump.spread(computed(totals)) > -jnp.inf, shares, by_start)
+        return lump.spread(self.log_odds) + shares
+
+
+def computed(tree: Any) -> Any:
+    """Writes the arrays out. XLA vectorises nothing that it fuses into a gather or transpose."""
+    return jax.tree.map(jax.lax.optimization_barrier, tree)
 
 
 def batch_first(tree: Any) -> Any:
-    """Transposes arrays once they are computed. Fused into that, no arithmetic is vectorised."""
-    return first_axis_last(jax.tree.map(jax.lax.optimization_barrier, tree))
+    """Transposes arrays once they are computed."""
+    return first_axis_last(computed(tree))
 
 
 def joined(*parts: Array) -> Array:
-    """Concatenates arrays at once. Fused into a gather, they would be computed entry by entry."""
-    return jax.lax.optimization_barrier(jnp.concatenate(parts))
+    """Concatenates arrays, and writes them out."""
+    return computed(jnp.concatenate(parts))
 
 
 def log_sum(logs: Logs, groups: Groups) -> Logs:
     """The logarithm of each group's sum."""
-    return Masses(None, logs).sum(groups).logarithm()
+    return normalised(logs, groups)[1]
 
 
 def normalised(logs: Logs, groups: Groups) -> tuple[Logs, Logs]:
     """Each item's share of its group, and the groups' sums. A group of zeros has shares of 0."""
-    total = Masses(None, logs).sum(groups)
-    some = total.factor > 0
-    log_factor = accurate.log(jnp.where(some, total.factor, 1))
-    shares = logs - groups.spread(total.log) - groups.spread(log_factor)
-    return shares, jnp.where(some, total.log + log_factor, -jnp.inf)
+    logs = computed(logs)
+    top = computed(Masses(None, logs).top(groups))
+    gaps = computed(logs - groups.spread(top))
+    total = groups.sum(computed(accurate.exp(gaps)))
+    log_total = computed(accurate.log(jnp.where(total > 0, total, 1)))
+    return gaps - groups.spread(log_total), jnp.where(total > 0, top + log_total, -jnp.inf)

@@ -4,7 +4,8 @@ The shares are those of the distribution that the classifiers agree with, if the
 atoms they come from `linking.py`, or from `subtracting.py` where that is not enough. That settles
 the chain on the atoms, and so each relevance ω_k. Within an atom, class i has a share in proportion
 to Σ_k w_k ω_k p_k(i), over the classifiers that name it. That is also its share of the atom's mass
-under the `ctmc` rule, which therefore needs no column for each entry. `tables.py` has the words.
+under the `ctmc` rule, which therefore needs no column for each entry. `tables.py` has the words,
+and `trees.py` a short cut.
 """
 
 import dataclasses
@@ -20,15 +21,23 @@ from jaxtyping import Array, Bool, Float
 from ctmc_jax._base.status import Status
 from ctmc_jax._ensemble.evidence import Evidence
 from ctmc_jax._ensemble.inputs import Inputs
-from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.masses import Masses
 from ctmc_jax._ensemble.rules import RULES, Rule
 from ctmc_jax._ensemble.rules.ctmc import merge
 from ctmc_jax._ensemble.rules.outcome import Merged, row_shapes, top_class
 from ctmc_jax._ensemble.sets.linking import LOG_TRACE, linked_masses, stages
-from ctmc_jax._ensemble.sets.lumps import Logs, Lumps, batch_first, joined, log_sum, normalised
+from ctmc_jax._ensemble.sets.lumps import (
+    Logs,
+    Lumps,
+    batch_first,
+    computed,
+    joined,
+    log_sum,
+    normalised,
+)
 from ctmc_jax._ensemble.sets.subtracting import MAX_ATOMS, subtracted_masses
 from ctmc_jax._ensemble.sets.tables import SetTables, set_tables
+from ctmc_jax._ensemble.sets.trees import merge_tree, tree_of
 from ctmc_jax._ensemble.softmax import ClassifierOutputs, constant, read_outputs
 from ctmc_jax._linalg import Cost, Executor, Scaled, accurate, last_axis_first, map_rows
 
@@ -57,22 +66,29 @@ class _Shares(NamedTuple):
 
 def merge_sets(inputs: Inputs, rule: Rule, backend: str) -> Merged:
     """Applies a rule to a coverage that has sets."""
-    if rule == RULES["ctmc"]:
-        shapes = Merged._make(row_shapes(_tables(inputs).entry_layout, inputs.dtype))
-        merged, unique = _map_shares(_by_class, shapes, inputs, backend)
-    else:
-        layout, evidence, unique = _by_entry(inputs, backend)
-        merged = rule.merge(layout, evidence, rule.hard, backend)
-    kept = unique | (merged.status != int(Status.OK))
-    return merged._replace(status=jnp.where(kept, merged.status, int(Status.NOT_UNIQUE)))
+    tables, evidence = _tables(inputs), inputs.evidence()
+    shapes = Merged._make(row_shapes(tables.entry_layout, inputs.dtype))
+
+    def by_shares(rows: Evidence) -> Merged:
+        if rule == RULES["ctmc"]:
+            merged, unique = _map_shares(_by_class, shapes, tables, rows, backend)
+        else:
+            entries, unique = _by_entry(tables, rows, backend)
+            merged = rule.merge(tables.entry_layout, entries, rule.hard, backend)
+        kept = unique | (merged.status != int(Status.OK))
+        return merged._replace(status=jnp.where(kept, merged.status, int(Status.NOT_UNIQUE)))
+
+    if rule == RULES["ctmc"] and not tables.masked and (tree := tree_of(inputs.coverage)):
+        return merge_tree(tree, evidence, shapes, by_shares, backend)
+    return by_shares(evidence)
 
 
 def shared_outputs(inputs: Inputs) -> ClassifierOutputs:
     """Each classifier's weight, and its probability for each class that it covers in any way."""
     if not inputs.coverage._has_sets:
         return inputs.classifier_outputs()
-    layout, evidence, _ = _by_entry(inputs, "auto")
-    return read_outputs(layout, evidence)
+    tables = _tables(inputs)
+    return read_outputs(tables.entry_layout, _by_entry(tables, inputs.evidence(), "auto")[0])
 
 
 def _tables(inputs: Inputs) -> SetTables:
@@ -80,22 +96,25 @@ def _tables(inputs: Inputs) -> SetTables:
 
 
 def _map_shares(
-    finish: Callable[[_Shares], Any], shapes: Any, inputs: Inputs, backend: str
+    finish: Callable[[_Shares], Any],
+    shapes: Any,
+    tables: SetTables,
+    evidence: Evidence,
+    backend: str,
 ) -> tuple[Any, Bool[Array, "*batch"]]:
     """What `finish` makes of each row's shares, and whether those are unique.
 
     The rows go in blocks that fit a cache, and a block pays only for its own zeros.
     """
-    tables, layout = _tables(inputs), inputs.layout
 
     def run(_: Executor, rows: Evidence) -> tuple[Any, bool]:
-        shares = _shares(tables, layout, rows, backend)
+        shares = _shares(tables, rows, backend)
         return (finish(shares), shares.unique), True
 
     return map_rows(
         run,
-        inputs.evidence(),
-        batch_axes=len(inputs.batch),
+        evidence,
+        batch_axes=jax.tree.leaves(evidence)[0].ndim - 1,
         outputs=(shapes, jax.ShapeDtypeStruct((), bool)),
         cost=lambda: Cost(4 * (tables.entry_source.count + tables.entry_share.count)),
     )
@@ -113,14 +132,14 @@ def _by_class(shares: _Shares) -> Merged:
     return atoms._replace(probs=shown[0], log_probs=shown[1], prediction=prediction)
 
 
-def _by_entry(inputs: Inputs, backend: str) -> tuple[Layout, Evidence, Bool[Array, "*batch"]]:
-    """The ensemble with a column for each entry, and the rows in which it is unique."""
-    tables, given = _tables(inputs), inputs.evidence()
-    shape = jax.ShapeDtypeStruct((len(tables.entry_column.ids),), inputs.dtype)
-    logits, unique = _map_shares(_entry_logits, shape, inputs, backend)
+def _by_entry(
+    tables: SetTables, given: Evidence, backend: str
+) -> tuple[Evidence, Bool[Array, "*batch"]]:
+    """The evidence with a column for each entry, and the rows in which it is unique."""
+    shape = jax.ShapeDtypeStruct((len(tables.entry_column.ids),), jax.tree.leaves(given)[0].dtype)
+    logits, unique = _map_shares(_entry_logits, shape, tables, given, backend)
     covered = None if given.covered is None else tables.entry_column.spread(given.covered, -1)
-    evidence = Evidence([logits], covered=covered, weights=given.weights, initial=given.initial)
-    return tables.entry_layout, evidence, unique
+    return Evidence([logits], covered=covered, weights=given.weights, initial=given.initial), unique
 
 
 def _entry_logits(shares: _Shares) -> Float[Array, "*batch entries"]:
@@ -130,8 +149,10 @@ def _entry_logits(shares: _Shares) -> Float[Array, "*batch entries"]:
     return batch_first(jnp.where(jnp.isnan(shares.cells[:1]), jnp.nan, logits))
 
 
-def _shares(tables: SetTables, layout: Layout, evidence: Evidence, backend: str) -> _Shares:
-    outputs = read_outputs(layout, evidence, resolution=np.inf)
+def _shares(tables: SetTables, evidence: Evidence, backend: str) -> _Shares:
+    # The block is copied out, and then transposed just once. XLA drops the other two transposes.
+    transposed = batch_first(last_axis_first(computed(evidence)))
+    outputs = read_outputs(tables.column_layout, transposed, resolution=np.inf)
     columns = outputs.odds.logarithm()
     in_lump, totals = normalised(columns, tables.column_lump)
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ctmc_jax._ensemble.coverage import Coverage
 from ctmc_jax._ensemble.layout import Layout, atoms_of, numbered
+from ctmc_jax._ensemble.layouts import layout_of
 from ctmc_jax._linalg import Groups, IndexTable
 
 
@@ -20,6 +21,7 @@ class SetTables:
     """A field named `x_y` says which y each x belongs to.
 
     Attributes:
+        column_layout: That of the given columns.
         entry_layout: That of a coverage whose columns are the entries.
         cell_layout: That of a coverage whose columns are the cells, and its classes the atoms.
         entry_source: Its column if that names it, and else its cell, counted after the columns.
@@ -29,6 +31,7 @@ class SetTables:
         cell_is_set: Whether its lump is a set.
     """
 
+    column_layout: Layout
     entry_layout: Layout
     cell_layout: Layout
     entry_column: Groups
@@ -84,6 +87,7 @@ def set_tables(coverage: Coverage, masked: bool) -> SetTables:
     cell_counts = np.bincount(by(cell, owner[column])).astype(np.int32)
     cell_atom, cell_is_set = (cells % atoms).astype(np.int32), by(cell, in_set)
     return SetTables(
+        column_layout=layout_of(coverage, masked),
         entry_layout=Layout.of(counts, target[order], masked),
         cell_layout=Layout.of(cell_counts, cell_atom, masked),
         entry_column=groups(column[order], columns),
