@@ -36,6 +36,10 @@ add_library(binding OBJECT ffi/handlers.cc ffi/checks.cc batch/threads.cc batch/
 target_include_directories(binding SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(binding PRIVATE -ftree-vectorize)
 
+# g++ unrolls the loops of `with_known` only if it is asked.
+set_source_files_properties(routines/float_lanes.cc PROPERTIES COMPILE_OPTIONS
+                            $<$<CXX_COMPILER_ID:GNU>:-fpeel-loops>)
+
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
   add_library(${name} MODULE sparse/fronts_routines.cc sparse/fronts.cc sparse/iteration.cc

@@ -23,7 +23,7 @@ void read_part(const T* data, Index width, Block rows, Real* to, Index begin, In
     Real square[lanes];
     for (; begin + lanes <= end; begin += lanes) {
       CTMC_UNROLL
-      for (int r = 0; r < lanes; r++) square[r] = load_lanes<Real>(from[r] + begin);
+      for (int r = 0; r < lanes; r++) square[r] = held(load_lanes<Real>(from[r] + begin));
       transpose(square);
       CTMC_UNROLL
       for (int r = 0; r < lanes; r++) to[begin + r] = square[r];
@@ -107,29 +107,29 @@ class Lookahead {
  public:
   Lookahead(const Job& job, const Field& field, Index row, Index count)
       : part_(field.parts.data()),
-        end_(part_ + field.parts.size()),
+        last_(part_ + field.parts.size()),
         row_(row),
         count_(std::min(count, job.rows - row)) {}
 
   template <int Lines = 1>
   CTMC_INLINE void advance() {
-    if (left_ <= 0) {
-      if (part_ == end_) return;
+    if (__builtin_expect(next_ >= end_, 0)) {
+      if (part_ == last_) return;
       const Index bytes = part_->width * (part_->type == Type::kDouble ? 8 : 4);
-      start_ = static_cast<const char*>(part_++->data) + row_ * bytes;
-      left_ = size_ = count_ * bytes;
+      next_ = reinterpret_cast<std::intptr_t>(part_++->data) + row_ * bytes;
+      end_ = next_ + count_ * bytes;
     }
     CTMC_UNROLL
-    for (int i = 0; i < Lines; i++, left_ -= 64) {
-      __builtin_prefetch(start_ + std::min(size_ - left_, size_), 0, 2);
+    for (int i = 0; i < Lines; i++, next_ += 64) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): it may pass the array, as no pointer may
+      __builtin_prefetch(reinterpret_cast<const void*>(next_), 0, 2);
     }
   }
 
  private:
-  const Part *part_, *end_;
+  const Part *part_, *last_;
   Index row_, count_;
-  const char* start_ = nullptr;
-  Index size_ = 0, left_ = 0;
+  std::intptr_t next_ = 0, end_ = 0;
 };
 
 // `assign` for a term that is a long chain of operations, so that four of them overlap.

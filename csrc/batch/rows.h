@@ -82,15 +82,16 @@ class Rows {
   CTMC_INLINE void write_tangent(const Field& field, Term term) {
     if (!field) return;
     const double bound = job.precise ? 0x1p1016 : 0x1p120;
-    Pack<Real> spoilt{};
+    Bits<Pack<Real>> spoilt{};  // ±0 until a NaN's bits join them, sooner than a sum would
     const auto saturated = [&](auto at) CTMC_LAMBDA {
       const Pack<Real> tangent = at.only(rounded(unless_infinite(term(at))));
-      spoilt += tangent * 0;
+      spoilt |= reinterpret<Bits<Pack<Real>>>(tangent * 0);
       return kSingle<Real> ? tangent : clamp(tangent, bound);
     };
     write(field, saturated, 0);
     if constexpr (kPlain<Number>) {
-      good &= is_zero(sum<Real>(0, kPackSize<Real>, [&](auto /*at*/) { return spoilt; }));
+      good &= is_zero(sum<Real>(0, kPackSize<Real>,
+                                [&](auto /*at*/) { return reinterpret<Pack<Real>>(spoilt); }));
     }
   }
 

@@ -24,13 +24,7 @@ class Scratch {
   // An array that lasts as long as this does, and holds nothing yet.
   template <class T>
   T* array(Index size) {
-    if (used_ == blocks_.size()) blocks_.emplace_back();
-    Block& block = blocks_[used_++];
-    if (const std::size_t bytes = size * sizeof(T); block.bytes < bytes) {
-      block = {};
-      block = {Memory(::operator new(bytes, kAlignment)), bytes};
-    }
-    return static_cast<T*>(block.memory.get());
+    return static_cast<T*>(allocate(size * sizeof(T)));
   }
 
  private:
@@ -49,6 +43,16 @@ class Scratch {
     Memory memory;
     std::size_t bytes = 0;
   };
+
+  [[gnu::noinline]] void* allocate(std::size_t bytes) {
+    if (used_ == blocks_.size()) blocks_.emplace_back();
+    Block& block = blocks_[used_++];
+    if (block.bytes < bytes) {
+      block = {};
+      block = {Memory(::operator new(bytes, kAlignment)), bytes};
+    }
+    return block.memory.get();
+  }
 
   static std::vector<Block>& kept() {
     thread_local std::vector<Block> blocks;

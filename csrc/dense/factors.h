@@ -159,12 +159,20 @@ class Factors {
   }
 
   template <class Body>
+  CTMC_INLINE static void visit(Step step, Body body) {
+    with_known<Number>(step.links, [&](Index links) CTMC_LAMBDA {
+      step.links = links;
+      body(step);
+    });
+  }
+
+  template <class Body>
   CTMC_INLINE void forwards(Body body) const {
     const std::int32_t* detour = plan_.detour.data;
     for (Index k = plan_.states(); k >= plan_.core; k--) {
       Step step = step_of(k);
       step.detour = std::exchange(detour, detour + step.links * step.links);
-      body(step);
+      visit(step, body);
     }
   }
 
@@ -174,7 +182,7 @@ class Factors {
     for (Index k = plan_.core; k <= plan_.states(); k++) {
       Step step = step_of(k);
       step.detour = detour -= step.links * step.links;
-      body(step);
+      visit(step, body);
     }
   }
 

@@ -34,6 +34,12 @@ class Panels {
 
   // Eliminates the states from `low` to `high`, whose rows the later states have reached.
   void eliminate_rows(Index low, Index high) const {
+    if constexpr (kPlain<Number> && kPackSize<Number> == 1) {
+      if (high <= kShortRow && high - low > kPanel) {
+        for (Index i = high - 1; i >= low; i--) eliminate_in_registers(i, high);
+        return;
+      }
+    }
     if (high - low <= kPanel) {
       for (Index k = high - 1; k >= low; k--) {
         pivot(q_[k], k, holding_[k - first_], root_[k - first_]);
@@ -69,6 +75,28 @@ class Panels {
  private:
   // Up to this many states go one by one, and not by matrix products.
   static constexpr Index kPanel = 4;
+
+  static constexpr int kShortRow = kRegisters - 4;
+
+  // Eliminates state i, after rerouting its rates round each of the states up to `high`. Its row
+  // stays in registers meanwhile, since a processor stores a vector more slowly than it multiplies.
+  [[gnu::noinline]] void eliminate_in_registers(Index i, Index high) const {
+    Number* const own = q_[i];
+    const Matrix<Number> q = q_;
+    Number row[kShortRow];
+    CTMC_UNROLL
+    for (int j = 0; j < kShortRow; j++) row[j] = j < high ? own[j] : Number{};
+    CTMC_UNROLL
+    for (int k = kShortRow - 1; k >= 0; k--) {
+      if (k >= high) continue;
+      own[k] = row[k];
+      if (k <= i) continue;
+      const Number* jumps = q[k];
+      CTMC_UNROLL
+      for (int j = k - 1; j >= 0; j--) row[j] += row[k] * jumps[j];
+    }
+    pivot(own, i, holding_[i - first_], root_[i - first_]);
+  }
 
   static Index middle(Index low, Index high) {
     return high - (high - low + kPanel) / (2 * kPanel) * kPanel;

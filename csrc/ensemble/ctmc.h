@@ -129,7 +129,7 @@ class Ctmc {
     fill(d_log_total, classifiers_);
     members_.each_run(
         [&](Index column, Index width, Index /*first*/, Index cell, Index k) CTMC_LAMBDA {
-          const Number d_odds = sum<Number>(column, column + width, entries(softmax_.tangents));
+          const Number d_odds = sum<Number>(0, width, entries(softmax_.tangents + column));
           d_mass[cell] += d_odds * softmax_.per_total[k];
           d_log_total[k] += d_odds * softmax_.per_total[k];
         });
@@ -226,20 +226,21 @@ class Ctmc {
         offset[a] += where(softmax_.covers[cell], by_classifier_[k]);
       });
     }
-    Number mean = dot(occupancy, offset, positions_);
-    if (job_.has(kState)) {
-      mean += dot(members_.state, d_state_, 1 + classes_ + classifiers_);
-    } else {
-      members_.each_cell([&](Index cell, Index k, Index a) CTMC_LAMBDA {
-        mean += occupancy[classifier(k)] * per_degree[a] * worth[cell];
-      });
+    Number mean = dot(occupancy, offset, positions_), *direct = by_classifier_;
+    for (Index k = 0; k < classifiers_; k++) {
+      direct[k] = members_.sum_cells(
+          k, [=](Index cell, Index a) CTMC_LAMBDA { return worth[cell] * per_degree[a]; });
+      if (!job_.has(kState)) mean += occupancy[classifier(k)] * direct[k];
     }
+    if (job_.has(kState)) mean += dot(members_.state, d_state_, 1 + classes_ + classifiers_);
     for (Index a = 0; a < positions_; a++) offset[a] -= mean;
-    members_.each_cell([&](Index cell, Index k, Index a) CTMC_LAMBDA {
-      d_classifiers_[k] += (worth[cell] + mass[cell] * offset[a]) * per_degree[a];
-    });
     fill(reward, positions_);
-    for (Index k = 0; k < classifiers_; k++) reward[classifier(k)] = d_classifiers_[k];
+    for (Index k = 0; k < classifiers_; k++) {
+      d_classifiers_[k] += direct[k] + members_.sum_cells(k, [=](Index cell, Index a) CTMC_LAMBDA {
+        return mass[cell] * offset[a] * per_degree[a];
+      });
+      reward[classifier(k)] = d_classifiers_[k];
+    }
     chain_.vjp(reward, d_rates_);
 
     // ∂L/∂π_i in full, over d_i: the worth of a flow into the class.
@@ -258,10 +259,11 @@ class Ctmc {
 
     Number *shift = d_rates_ + cells_, *mean_cotangent = by_classifier_;
     for (Index k = 0; k < classifiers_; k++) {
-      mean_cotangent[k] = chain_.mass[classifier(k)] * d_classifiers_[k];
+      mean_cotangent[k] = chain_.mass[classifier(k)] * d_classifiers_[k] +
+                          members_.sum_cells(k, [=](Index cell, Index /*atom*/) CTMC_LAMBDA {
+                            return mass[cell] * shift[cell];
+                          });
     }
-    members_.each_cell([&](Index cell, Index k, Index /*atom*/)
-                           CTMC_LAMBDA { mean_cotangent[k] += mass[cell] * shift[cell]; });
     members_.each_cell([&](Index cell, Index k, Index a) CTMC_LAMBDA {
       shift[cell] = (shift[cell] - mean_cotangent[k]) * softmax_.per_total[k] +
                     members_.gain[cell] * offset[a];

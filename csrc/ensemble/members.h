@@ -53,6 +53,16 @@ class Members {
     }
   }
 
+  // The sum of `term(cell, its atom's position)` over a classifier's cells.
+  template <class Term>
+  CTMC_INLINE Number sum_cells(Index k, Term term) const {
+    Number total{};
+    for (Index cell = plan_.first_cell[k], end = plan_.first_cell[k + 1]; cell < end; cell++) {
+      total += term(cell, plan_.cell_atom[cell]);
+    }
+    return total;
+  }
+
   // Returns how far normalising may have magnified an underflow. A row needs an active classifier,
   // and legal outputs from each that is.
   Real read(Block block) {
@@ -88,9 +98,11 @@ class Members {
 
   // Sums over the atoms of each classifier.
   void by_domain(const Number* by_position, Number* totals) const {
-    fill(totals, classifiers_);
-    each_cell([&](Index cell, Index k, Index a)
-                  CTMC_LAMBDA { totals[k] += where(softmax.covers[cell], by_position[a]); });
+    for (Index k = 0; k < classifiers_; k++) {
+      totals[k] = sum_cells(k, [&](Index cell, Index a) CTMC_LAMBDA {
+        return where(softmax.covers[cell], by_position[a]);
+      });
+    }
   }
 
   // Calls `body(first column, width, first class, cell, classifier)` for every run.

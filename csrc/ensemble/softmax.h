@@ -39,8 +39,14 @@ class Softmax {
   template <class Body>
   CTMC_INLINE void each_run(Index k, Body body) const {
     const Table column = plan_.run_column, first_class = plan_.run_class, cell = plan_.run_cell;
-    for (Index r = plan_.first_run[k], end = plan_.first_run[k + 1]; r < end; r++) {
-      body(column[r], column[r + 1] - column[r], first_class[r], cell[r]);
+    for (Index r = plan_.first_run[k], end = plan_.first_run[k + 1]; r < end;) {
+      with_known<Number>(column[r + 1] - column[r], [&](Index width) CTMC_LAMBDA {
+        Index first = column[r];
+        do {
+          body(first, width, first_class[r], cell[r]);
+          first += width;
+        } while (++r < end && column[r + 1] == first + width);
+      });
     }
   }
 
@@ -234,7 +240,7 @@ class Softmax {
     const bool one_run_each = cells == plan_.first_run[k + 1] - plan_.first_run[k];
     if (!one_run_each) fill(totals + first, cells);
     each_run(k, [&](Index column, Index width, Index /*first_class*/, Index cell) CTMC_LAMBDA {
-      const Number part = sum<Number>(column, column + width, entries(from));
+      const Number part = sum<Number>(0, width, entries(from + column));
       totals[cell] = one_run_each ? part : totals[cell] + part;
       total += part;
     });

@@ -47,10 +47,11 @@ CTMC_INLINE Real series(Real x, Term term) {
   return total;
 }
 
-// x − n·ln 2. The logarithm is in two parts, the first so short that its multiples are exact.
+// x − n·ln 2. The logarithm is in two parts, the first so short that its multiples are exact. One
+// part will do where the product is fused, since ln 2 as a float is within 3e-9 of itself.
 template <class Real>
 CTMC_INLINE Real minus_doublings(Real x, Real n, bool precise) {
-  if (!kSingle<Real> && !precise) return x - n * constant<Real>(kLn2);
+  if (kSingle<Real> ? kFuses : !precise) return x - n * constant<Real>(kLn2);
   const Real head = constant<Real>(kSingle<Real> ? 0.693359375 : 0.6931471803691238);
   const Real tail = constant<Real>(kSingle<Real> ? -2.1219444005469058e-4 : 1.9082149292705877e-10);
   return (x - n * head) - n * tail;
@@ -62,12 +63,9 @@ CTMC_INLINE Real exp_near_zero(Real x, bool precise) {
   constexpr std::array<double, 14> factorial = {
       1, 1, 2, 6, 24, 120, 720, 5040, 40320, 362880, 3628800, 39916800, 479001600, 6227020800};
   if (!kSingle<Real> && precise) return series<13>(x, [&](int i) { return 1 / factorial[i]; });
-  // The quintic with the least relative error, 1e-7, in pairs of terms that need not wait in turn.
-  const auto pair = [&](double a, double b)
-                        CTMC_LAMBDA { return constant<Real>(a) + constant<Real>(b) * x; };
-  const Real square = x * x;
-  return pair(1, 0.999999707) +
-         square * (pair(0.499991483, 0.166676376) + square * pair(0.0418980973, 0.00829028483));
+  constexpr std::array quintic = {1.0,         0.999999707,  0.499991483,
+                                  0.166676376, 0.0418980973, 0.00829028483};
+  return series<5>(x, [&](int i) { return quintic[i]; });  // the least relative error, 1e-7
 }
 
 // log(x·2^doublings), for x ≥ 0 that is finite and not subnormal.

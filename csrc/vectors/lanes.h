@@ -16,7 +16,7 @@
 
 #define CTMC_INLINE [[gnu::always_inline]] inline
 #define CTMC_LAMBDA __attribute__((always_inline))
-#define CTMC_UNROLL _Pragma("GCC unroll 16")
+#define CTMC_UNROLL _Pragma("GCC unroll 32")
 #if defined(__clang__)
 #define CTMC_INTERLEAVE
 #else
@@ -34,6 +34,12 @@ constexpr int kVectorBytes = 32, kRegisters = 16;
 constexpr int kVectorBytes = 16, kRegisters = 32;
 #else
 constexpr int kVectorBytes = 16, kRegisters = 16;
+#endif
+
+#if defined(__FMA__) || defined(__aarch64__)
+constexpr bool kFuses = true;  // whether a·b + c is rounded only once
+#else
+constexpr bool kFuses = false;
 #endif
 
 template <class T, int Count>
@@ -211,18 +217,13 @@ CTMC_INLINE void store_lanes(T* to, Real x, int count) {
   for (int i = 0; i < count; i++) to[i] = static_cast<T>(x[i]);
 }
 
-// Swaps the odd blocks of `a` with the even blocks of `b`.
-template <int Block, class Real, int... I>
-CTMC_INLINE void swap_blocks(Real& a, Real& b, std::integer_sequence<int, I...> /*lanes*/) {
-  constexpr int n = kLanes<Real>;
-#if defined(__clang__)
-  const Real even = __builtin_shufflevector(a, b, ((I & Block) != 0 ? n + I - Block : I)...);
-  b = __builtin_shufflevector(a, b, ((I & Block) != 0 ? n + I : I + Block)...);
-#else
-  const Real even = __builtin_shuffle(a, b, Mask<Real>{((I & Block) != 0 ? n + I - Block : I)...});
-  b = __builtin_shuffle(a, b, Mask<Real>{((I & Block) != 0 ? n + I : I + Block)...});
+// x, in a register. The compiler would else load it again for each use, across two cache lines.
+template <class Real>
+CTMC_INLINE Real held(Real x) {
+#if defined(__AVX2__)
+  asm("" : "+v"(x));
 #endif
-  a = even;
+  return x;
 }
 
 // The lanes `I` of `a` and then `b`.
@@ -235,30 +236,39 @@ CTMC_INLINE Real shuffled(Real a, Real b) {
 #endif
 }
 
-// Leaves the even lanes of both in `a`, and the odd ones in `b`. `zip` undoes it.
-template <class Real, int... I>
+// Leaves the even lanes of both in `a`, and the odd ones in `b`, taking `Group` lanes as one.
+template <int Group = 1, class Real, int... I>
 CTMC_INLINE void unzip(Real& a, Real& b, std::integer_sequence<int, I...> /*lanes*/) {
-  b = shuffled<(2 * I + 1)...>(std::exchange(a, shuffled<(2 * I)...>(a, b)), b);
+  const Real even = shuffled<(I + I / Group * Group)...>(a, b);
+  b = shuffled<(I + I / Group * Group + Group)...>(a, b);
+  a = even;
 }
-template <class Real, int... I>
+// Undoes that for single lanes, within each `Span` of lanes.
+template <int Span, class Real, int... I>
 CTMC_INLINE void zip(Real& a, Real& b, std::integer_sequence<int, I...> /*lanes*/) {
   constexpr int n = kLanes<Real>;
-  const Real low = shuffled<(I / 2 + I % 2 * n)...>(a, b);
-  b = shuffled<((I + n) / 2 + I % 2 * n)...>(a, b);
+  const Real low = shuffled<(I - I % Span + I % Span / 2 + I % 2 * n)...>(a, b);
+  b = shuffled<(I - I % Span + (I % Span + Span) / 2 + I % 2 * n)...>(a, b);
   a = low;
 }
 
-// Transposes a square of as many vectors as each has lanes.
-template <class Real, int Block = 1>
+// Transposes a square of as many vectors as each has lanes. It transposes the small squares of 16
+// bytes a side and then moves them whole, since those are the shuffles that processors have.
+template <class Real, int Stage = 1>
 CTMC_INLINE void transpose(Real* square) {
-  if constexpr (Block < kLanes<Real>) {
+  constexpr int n = kLanes<Real>, side = 16 / sizeof(Element<Real>);
+  if constexpr (Stage < n) {
+    constexpr int gap = Stage < side ? side / 2 / Stage : Stage;
     CTMC_UNROLL
-    for (int i = 0; i < kLanes<Real>; i++) {
-      if ((i & Block) != 0) continue;
-      swap_blocks<Block>(square[i], square[i + Block],
-                         std::make_integer_sequence<int, kLanes<Real>>{});
+    for (int pair = 0; pair < n / 2; pair++) {
+      Real* first = square + pair + pair / gap * gap;
+      if constexpr (Stage < side) {
+        zip<side>(first[0], first[gap], std::make_integer_sequence<int, n>{});
+      } else {
+        unzip<side>(first[0], first[gap], std::make_integer_sequence<int, n>{});
+      }
     }
-    transpose<Real, 2 * Block>(square);
+    transpose<Real, 2 * Stage>(square);
   }
 }
 

@@ -69,7 +69,8 @@ struct At {
     } else if constexpr (!kPlain<T>) {
       using Real = RealIn<AnyPack>;
       auto* parts = reinterpret_cast<Element<Real>*>(array + index);
-      zip(pack.mantissa, pack.exponent, std::make_integer_sequence<int, kLanes<Real>>{});
+      zip<kLanes<Real>>(pack.mantissa, pack.exponent,
+                        std::make_integer_sequence<int, kLanes<Real>>{});
       each_half(pack, [&](Real half, auto at) CTMC_LAMBDA { at.store(parts, half); });
     } else if constexpr (Partial) {
       store_lanes(array + index, pack, count);
@@ -113,6 +114,35 @@ CTMC_INLINE void each(Index begin, Index end, Body body) {
   if constexpr (kPackSize<Number> != 1) {
     if (begin < end) body(At<true>{begin, static_cast<int>(end - begin)});
   }
+}
+
+// Calls `body(count)`, where the compiler knows a small count and so unrolls the loops over it.
+// They would else spend more on counting than on arithmetic. Only the main path repays the code.
+template <class Number, class Body>
+CTMC_INLINE void with_known(Index count, Body body) {
+  if constexpr (std::is_same_v<Number, Lanes<float>>) {
+    switch (count) {
+      case 1:
+        return body(1);
+      case 2:
+        return body(2);
+      case 3:
+        return body(3);
+      case 4:
+        return body(4);
+      case 5:
+        return body(5);
+      case 6:
+        return body(6);
+      case 7:
+        return body(7);
+      case 8:
+        return body(8);
+      default:
+        break;
+    }
+  }
+  body(count);
 }
 
 // Combines `term(at)` over the entries from `begin` to `end`.
