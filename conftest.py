@@ -1,5 +1,6 @@
 """Settings that every test shares, doctests included."""
 
+import gc
 import os
 
 # Several test processes share one accelerator.
@@ -19,6 +20,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         action="store_true",
         help="imitate a host with one GPU: have one device, and give it a GPU's programs",
     )
+    parser.addoption(
+        "--optimised",
+        action="store_true",
+        help="let XLA optimise a CPU's machine code as it does for users, and for the slow tests",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -26,6 +32,10 @@ def pytest_configure(config: pytest.Config) -> None:
     must_have_kernel = os.environ.get("CI") or isinstance(library.problem, library.StaleKernelError)
     if library.problem and must_have_kernel:
         raise pytest.UsageError(str(library.problem))
+    # Tracing makes millions of objects, and by default Python keeps searching them for cycles.
+    gc.set_threshold(100_000)
+    # Only a profiler reads the Python stack of each operation, and XLA is slow to carry it.
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if config.getoption("--as-gpu"):
         jax.default_backend = lambda: "gpu"
         rows.choose = lambda backend, _, *rest: executor.choose(backend, "cuda", *rest)
@@ -34,7 +44,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    """Skips a test that this machine lacks something for."""
+    skip_if_the_machine_lacks_something(item)
+    # Most programs here run once on a few rows, so their machine code is not worth optimising.
+    optimised = item.config.getoption("--optimised") or item.get_closest_marker("slow")
+    on_cpu = jax.devices()[0].platform == "cpu"
+    jax.config.update("jax_disable_most_optimizations", on_cpu and not optimised)
+
+
+def skip_if_the_machine_lacks_something(item: pytest.Item) -> None:
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     names_kernel = any(isinstance(each, str) and each == "native" for each in parameters)
     needs_kernel = names_kernel or item.get_closest_marker("kernel")
