@@ -6,11 +6,12 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from ctmc_jax._base.labels import abridged
 from ctmc_jax._base.status import Cause, HasStatus, Row, Status, figure, row_of, with_causes
 from ctmc_jax._chains.inputs import Chains
-from ctmc_jax._linalg import Scaled, legal, masks
+from ctmc_jax._linalg import Graph, Scaled, legal, masks
 
 _Result = TypeVar("_Result", bound=HasStatus)
 
@@ -111,23 +112,32 @@ def _faults(chain: Chains, given: _Arguments) -> Iterator[str]:
     yield from _conventions(chain)
 
 
-def _conventions(chain: Chains) -> Iterator[str]:
-    sums = jax.jit(legal.Sums.of, static_argnums=0)(chain.graph, chain.broadcast(()))
-    transpose = "rates[i, j] must be the rate from i to j, so pass the transpose"
-    if sums.is_column_stochastic():
-        yield f"the matrix is column-stochastic: its columns sum to 1, not its rows. {transpose}"
-    leaks = np.flatnonzero(sums.leaks())
-    flipped = sums._replace(row=sums.column, column=sums.row)
+@functools.partial(jax.jit, static_argnums=0)
+def _signs(graph: Graph, rates: Scaled) -> tuple[Array, ...]:
+    """What gives away each other convention, and each row's sum."""
+    sums = legal.Sums.of(graph, rates)
+    leaks, flipped = sums.leaks(), sums._replace(row=sums.column, column=sums.row)
     # A leak leaves some column short too, unless the columns are what should sum to 0.
-    if sums.is_transposed_generator() or (len(leaks) and not flipped.leaks().any()):
+    transposed = sums.is_transposed_generator() | (leaks.any() & ~flipped.leaks().any())
+    totals = sums.diagonal + sums.row
+    return sums.is_column_stochastic(), transposed, leaks, sums.is_one_step(), totals
+
+
+def _conventions(chain: Chains) -> Iterator[str]:
+    signs = jax.device_get(_signs(chain.graph, chain.broadcast(())))
+    column_stochastic, transposed, leaks, one_step, totals = signs
+    transpose = "rates[i, j] must be the rate from i to j, so pass the transpose"
+    if column_stochastic:
+        yield f"the matrix is column-stochastic: its columns sum to 1, not its rows. {transpose}"
+    if transposed:
         yield f"the generator is transposed: its columns sum to 0, not its rows. {transpose}"
-    for state in leaks:
-        total = figure(np.asarray(sums.diagonal + sums.row)[state])
+    for state in np.flatnonzero(leaks):
+        total = figure(totals[state])
         yield (
             f"the generator leaks: the row of state {_name(chain, state)} sums to {total}. To keep "
             "the leak, add an absorbing state that it flows into. To drop it, zero the diagonal"
         )
-    if sums.is_one_step():
+    if one_step:
         yield (
             "the matrix is a one-step transition matrix P, whose rows sum to 1. For k steps, use "
             "jnp.linalg.matrix_power(P, k). For one step in a unit of time on average, pass P - I"

@@ -64,16 +64,23 @@ def cross_entropy(
         targets = aligned(targets, classes or range(scores.shape[-1]), "targets", "the classes")
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
     targets, indices = _read_targets(targets, scores, classes)
-    wanted = indices != LEFT_OUT
-    if where is not None:
-        wanted &= read_where(where, wanted.shape)
+    status = result.status if isinstance(result, Combination) else None
+    return _mean_loss(scores, status, targets, indices, read_where(where, indices.shape))
+
+
+@jax.jit
+def _mean_loss(
+    scores: Array, status: Array | None, targets: Array, indices: Array, where: Array
+) -> Float[Array, ""]:
+    """The scores are log-probabilities if they have a status, and logits otherwise."""
+    wanted = (indices != LEFT_OUT) & where
     counted = wanted & (indices != UNKNOWN)
-    if isinstance(result, Combination):
-        counted &= result.status != Status.INVALID_INPUT
+    if status is not None:
+        counted &= status != Status.INVALID_INPUT
 
     # Masked before any arithmetic: a NaN that is masked afterwards still reaches the gradient.
     scores, targets = (jnp.where(counted[..., None], x, 0) for x in (scores, targets))
-    log_probs = scores if isinstance(result, Combination) else jax.nn.log_softmax(scores)
+    log_probs = jax.nn.log_softmax(scores) if status is None else scores
     log_probs = jnp.where((targets == 0) & jnp.isneginf(log_probs), 0, log_probs)
     # Divided first, or the losses of finite masks could sum to infinity.
     loss = jnp.sum(targets / jnp.maximum(counted.sum(), 1).astype(scores.dtype) * -log_probs)

@@ -74,7 +74,8 @@ def score(result: Combination, labels: Any, *, where: ArrayLike | None = None) -
     *batch, num_classes = result.log_probs.shape
     labels, where = beside_result(result, labels=labels, where=where)
     labels = read_labels(labels, tuple(batch), num_classes, result.classes)
-    return _score(result, labels, read_where(where, tuple(batch)))
+    unnamed = dataclasses.replace(result, classes=None, _had_rows=False)  # so it compiles by shape
+    return _score(unnamed, labels, read_where(where, tuple(batch)))
 
 
 class RowScores(NamedTuple):
