@@ -1,5 +1,6 @@
 """Sparse chains that are large enough to be solved by fronts, and whose answers are known."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -50,6 +51,7 @@ def tangle(size=1100, seed=0):
     return cj.EdgeList(sources, targets, rng.lognormal(size=4 * size))
 
 
+@jax.jit
 def generator(edges, values=None):
     """The dense definition."""
     rates = jnp.zeros((edges.num_states,) * 2)

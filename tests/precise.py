@@ -1,7 +1,6 @@
 """Answers and derivatives from the dense definitions, in 900 digits. Arrays hold mpmath numbers."""
 
 import itertools
-import math
 
 import jax
 import mpmath
@@ -18,9 +17,9 @@ def solve(matrix, right):
     """Gauss–Jordan elimination, for a matrix that is diagonally dominant."""
     table = np.column_stack([matrix, right])
     for k in range(len(table)):
-        table[k] /= table[k, k]
-        others = np.arange(len(table)) != k
-        table[others] -= np.outer(table[others, k], table[k])
+        table[k, k:] /= table[k, k]
+        others = (np.arange(len(table)) != k) & (table[:, k] != 0)
+        table[others, k + 1 :] -= np.outer(table[others, k], table[k, k + 1 :])
     return table[:, len(table) :].reshape(np.shape(right))
 
 
@@ -56,17 +55,23 @@ def ensemble_rates(coverage, odds, weights):
 
 
 @mpmath.workdps(900)
-def derivative(function, point, *directions):
-    """The mixed derivative along some directions, by forward differences. Each is a dict."""
-    step, total = mpmath.mpf("1e-60"), 0
+def derivatives(function, point, *directions):
+    """The mixed derivatives along the first direction, the first two, and so on. Each is a dict."""
+    step, count = mpmath.mpf("1e-60"), len(directions)
     point, *directions = jax.tree.map(exact, [point, *directions])
-    for moves in itertools.product([0, 1], repeat=len(directions)):
-        moved = {
-            name: x
-            + sum(
-                along[name] * (step * move) for move, along in zip(moves, directions, strict=True)
-            )
-            for name, x in point.items()
-        }
-        total += function(moved) * math.prod(2 * move - 1 for move in moves)
-    return np.asarray(total / step ** len(directions), float)
+
+    def moved(moves):
+        taken = list(itertools.compress(directions, moves))
+        return {name: x + sum(along[name] * step for along in taken) for name, x in point.items()}
+
+    corners = np.array([function(moved(m)) for m in itertools.product([0, 1], repeat=count)])
+    found = []
+    for _ in directions:
+        corners = np.subtract(*np.split(corners, 2)[::-1]) / step
+        found.append(np.asarray(corners[0], float))
+    return found
+
+
+def derivative(function, point, *directions):
+    """The mixed derivative along all the directions, by forward differences."""
+    return derivatives(function, point, *directions)[-1]

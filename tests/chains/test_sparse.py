@@ -65,8 +65,8 @@ def test_scipy_and_bcoo_give_the_same_edges_and_share_a_compilation():
     padded = BCOO(
         (np.float32([1, 2, 4, 0]), np.int32([[0, 1], [1, 2], [2, 0], [3, 3]])), shape=(3, 3)
     )
-    forms = scipy.sparse.csr_array, scipy.sparse.coo_matrix, BCSR.fromdense, lambda _: padded
-    for given in (form(matrix) for form in forms):
+    rows = scipy.sparse.csr_array(matrix)
+    for given in rows, scipy.sparse.coo_matrix(matrix), BCSR.from_scipy_sparse(rows), padded:
         edges = cj.EdgeList.from_matrix(given)
         assert (edges.sources.tolist(), edges.targets.tolist()) == ([0, 1, 2], [1, 2, 0])
         assert total(edges) == 7

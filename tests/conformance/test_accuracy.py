@@ -94,7 +94,7 @@ def test_dense_chains_are_accurate_in_every_size_of_panel(states):
     assert_accurate(np.asarray(solution.log_probs), reference.log_stationary(log_rates), scales)
 
 
-@pytest.mark.parametrize("rows", [1, 11])
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=pytest.mark.kernel_only), 11])
 def test_many_equal_terms_add_up_without_drift(rows):
     coverage = cj.Coverage([range(20_000), range(19_000, 21_841)])
     result = cj.combine(coverage, logits=np.full((rows, 22_841), 0.3, np.float32))

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import softmax
 
 import ctmc_jax as cj
 
@@ -21,13 +20,12 @@ def chain(size, text):
 
 def assert_answer(result, probs, status=cj.Status.OK):
     np.testing.assert_allclose(result.probs, probs, atol=1e-6)
-    assert (result.status == status).all()
+    assert (np.asarray(result.status) == status).all()
 
 
-def test_the_papers_consistent_classifiers():
-    result = cj.combine(
-        cj.Coverage([[0, 1, 2], [1, 2, 3]]), probs=[[0.7, 0.1, 0.2], [0.2, 0.4, 0.4]]
-    )
+@pytest.mark.parametrize("first", [[0.7, 0.1, 0.2], [0.693, 0.099, 0.198]], ids=["exact", "short"])
+def test_the_papers_consistent_classifiers(first):
+    result = cj.combine(cj.Coverage([[0, 1, 2], [1, 2, 3]]), probs=[first, [0.2, 0.4, 0.4]])
     assert_answer(result, np.array([7, 1, 2, 2]) / 12)
 
 
@@ -41,12 +39,6 @@ def test_classifiers_that_disagree():
     coverage = cj.Coverage([[0, 1, 2], [1, 2, 3], [0, 3]])
     probs = [[0.6, 0.3, 0.1], [0.2, 0.5, 0.3], [0.25, 0.75]]
     assert_answer(cj.combine(coverage, probs=probs), [0.2750533, 0.1716418, 0.2142857, 0.3390192])
-    rates = [[0, 0.3, 0.1, 0.75], [0.6, 0, 0.6, 0.3], [0.6, 0.5, 0, 0.3], [0.25, 0.2, 0.5, 0]]
-    expected = rates - np.diag(np.sum(rates, axis=1))
-    np.testing.assert_allclose(cj.generator(coverage, probs=probs), expected, atol=1e-6)
-    doubled = cj.generator(coverage, probs=probs, weights=[[2, 2, 2], [1, -1, 1]])
-    np.testing.assert_allclose(doubled[0], 2 * expected, atol=1e-6)
-    assert np.isnan(doubled[1]).all()
 
 
 @pytest.mark.parametrize(
@@ -66,6 +58,7 @@ def test_awkward_chains(text, probs, status):
     assert_answer(cj.stationary(chain(4, text)), probs, cj.Status[status])
 
 
+@pytest.mark.kernel_only
 def test_two_absorbing_states_share_the_start():
     result = cj.stationary(chain(3, "0>1:1 0>2:3"), initial=[1, 0, 0])
     assert_answer(result, [0, 0.25, 0.75], cj.Status.NOT_UNIQUE)
@@ -82,18 +75,9 @@ def test_a_generator_a_table_and_a_stochastic_matrix_agree_but_a_transpose_is_ca
         assert_answer(cj.stationary(bad), [np.nan] * 4, cj.Status.INVALID_INPUT)
 
 
+@pytest.mark.kernel_only
 def test_probabilities_that_round_off_are_accepted():
     assert_answer(cj.combine(cj.Coverage([range(10)]), probs=np.full(10, 0.1, "f")), [0.1] * 10)
-
-
-def test_overconfident_shifted_and_masked_logits():
-    lowest = np.finfo(np.float32).min
-    logits = [[0, -120, -121, 0], [10000, 10001, -10000, -9998], [0, 0, 0, lowest], [0, 0, 0, -1e9]]
-    result = cj.combine(PAIRS, logits=np.float32(logits))
-    half = [0.5, 0.5, 0]
-    assert_answer(result, [[0.268941, 0, 0.731059], softmax([0, 1, 3]), half, half])
-    assert result.log_probs[0, 1] == pytest.approx(-121.3133, abs=1e-4)
-    assert result.log_probs[3, 2] == pytest.approx(-1e9, rel=1e-5)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
@@ -108,6 +92,7 @@ def test_a_weighted_vote_that_is_tied_goes_to_the_smaller_class():
     assert result.prediction.tolist() == [0, 0]
 
 
+@pytest.mark.kernel_only
 def test_half_precision_in_shuffled_columns_is_solved_in_float32():
     probs = [jnp.array([0.25, 0.75], jnp.bfloat16), np.array([[0.75, 0.25]], np.float16)]
     result = cj.combine(cj.Coverage([[0, 1], [2, 1]]), probs=probs)

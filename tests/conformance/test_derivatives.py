@@ -137,7 +137,8 @@ def test_a_masked_column_has_no_gradient():
     def first(z):
         return cj.combine(cj.Coverage([[0, 1, 2]]), logits=z).log_probs[0]
 
-    np.testing.assert_allclose(jax.grad(first)(jnp.array([0, 0, -np.inf])), [0.5, -0.5, 0])
+    gradient = jax.jit(jax.grad(first))(np.float32([0, 0, -np.inf]))
+    np.testing.assert_allclose(gradient, [0.5, -0.5, 0])
 
 
 @pytest.mark.parametrize("rule", ["ctmc", "m-prod"])

@@ -71,11 +71,9 @@ def check(executor):
                 found.append([forward(backward(backward(loss, u), v), w)(x)])
             return jnp.hstack([jnp.stack(each) for each in found])
 
-        for row, got in enumerate(jax.jit(jax.vmap(derivatives))(point, u, v, w)):
+        for row, got in enumerate(np.asarray(jax.jit(jax.vmap(derivatives))(point, u, v, w))):
             x, *along = jax.tree.map(lambda array, row=row: array[row], [point, u, v, w])
-            orders = [
-                precise.derivative(theirs, x, *along[:n]) for n in range(1, 4 if third else 3)
-            ]
+            orders = precise.derivatives(theirs, x, *along[: 3 if third else 2])
             expected = [(orders[n] * costs).sum() for n in [0, 1, 1, 1, 2, 2][: len(got)]]
             np.testing.assert_allclose(got, expected, atol=1e-4, rtol=1e-4)
 

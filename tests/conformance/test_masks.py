@@ -1,10 +1,10 @@
 """Finite masks, such as −1e9, and any other finite logarithm that float32 holds."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import precise
 import pytest
+from scipy.special import softmax
 
 import ctmc_jax as cj
 
@@ -41,21 +41,30 @@ def test_a_mask_on_the_only_link_drains_the_classes_behind_it(name):
     np.testing.assert_allclose(result.log_probs[:, 0], MASKS, rtol=1e-3)
 
 
+def test_overconfident_shifted_and_masked_logits():
+    logits = [[0, -120, -121, 0], [10000, 10001, -10000, -9998], *with_masks([0, 0, 0, None])[2:]]
+    result = jax.device_get(cj.combine(PAIRS, logits=np.float32(logits)).check())
+    expected = [[0.268941, 0, 0.731059], softmax([0, 1, 3]), *[[0.5, 0.5, 0]] * 4]
+    np.testing.assert_allclose(result.probs, expected, atol=1e-6)
+    assert result.log_probs[0, 1] == pytest.approx(-121.3133, abs=1e-4)
+    assert result.log_probs[2, 2] == pytest.approx(-1e9, rel=1e-5)
+
+
 @pytest.mark.long_program
 def test_a_link_that_both_sides_mask_is_solved_with_its_derivatives_or_is_flagged():
     def first(logits):
         return cj.combine(TRIPLES, logits=logits).probs[0]
 
     logits, along = with_masks([2, 0, None, None, 1, -1]), np.eye(6, dtype="f")[0]
-    result = cj.combine(TRIPLES, logits=logits)
-    curvature = jax.vmap(lambda z: jax.jvp(jax.grad(first), [z], [along])[1][0])(logits)
-    ok = np.asarray(result.status == cj.Status.OK)
+    result = jax.device_get(cj.combine(TRIPLES, logits=logits))
+    second = jax.jit(jax.vmap(lambda z: jax.jvp(jax.grad(first), [z], [along])[1][0]))
+    curvature, ok = np.asarray(second(logits)), result.status == cj.Status.OK
     assert ok[0] and not ok[-1] and (result.status[~ok] == cj.Status.NOT_UNIQUE).all()
     expected = [0.643914, 0.087144, 0, 0.236883, 0.032059]
     np.testing.assert_allclose(result.probs[ok], np.tile(expected, (ok.sum(), 1)), atol=2e-6)
     np.testing.assert_allclose(curvature[ok], -0.0660, atol=1e-4)
     unlinked = cj.combine(TRIPLES, logits=np.where(logits < -10, -np.inf, logits))
-    np.testing.assert_allclose(result.probs[~ok], unlinked.probs[~ok], atol=1e-6)
+    np.testing.assert_allclose(result.probs[~ok], np.asarray(unlinked.probs)[~ok], atol=1e-6)
 
 
 @pytest.mark.long_program
@@ -103,10 +112,10 @@ def test_any_finite_input_gives_a_distribution_with_finite_logarithms_and_gradie
         result = cj.combine(coverage, rule=rule, **given)
         return result.probs[:, 0].sum(), result
 
-    gradients, result = jax.jit(jax.grad(loss, has_aux=True))(given)
+    gradients, result = jax.device_get(jax.jit(jax.grad(loss, has_aux=True))(given))
     assert (result.status != cj.Status.INVALID_INPUT).all()
     np.testing.assert_allclose(result.probs.sum(1), 1, atol=1e-5)
-    np.testing.assert_allclose(jnp.exp(result.log_probs), result.probs, atol=1e-5)
+    np.testing.assert_allclose(np.exp(result.log_probs), result.probs, atol=1e-5)
     assert rule in ("trace", "vote") or np.isfinite(result.log_probs).all()
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
 

@@ -1,5 +1,6 @@
 """Derivatives by a rate, probability or weight itself, down to 0 and in any order of the states."""
 
+import functools
 import itertools
 
 import jax
@@ -14,19 +15,28 @@ TINY = np.float32([1e-6, 1e-8, 1e-12, 1e-20, 0])
 both_modes = pytest.mark.parametrize("jacobian", [jax.jacrev, jax.jacfwd])
 
 
-@both_modes
-@pytest.mark.parametrize(
-    ("rates", "state", "expected"),
-    [([[0, 1, 2], [0, 0, 3], [0, 1, 0]], 1, -1 / 16), ([[0, 1], [0, 0]], 0, 1)],
-)
-def test_a_rate_from_1_to_0_in_every_order(rates, state, expected, jacobian):
+@functools.partial(jax.jit, static_argnums=0)
+def slopes_in_every_order(jacobian, rates, state):
+    """Of that state's probability, by the rate from 1 to 0."""
     orders = np.eye(len(rates), dtype="f")[list(itertools.permutations(range(len(rates))))]
 
     def prob(x, order):
-        shuffled = order @ jnp.array(rates, "f").at[1, 0].set(x) @ order.T
-        return (cj.stationary(shuffled).probs @ order)[state]
+        return cj.stationary(order @ rates.at[1, 0].set(x) @ order.T).probs @ order[:, state]
 
-    slopes = jax.jit(jax.vmap(jax.vmap(jacobian(prob), (0, None)), (None, 0)))(TINY, orders)
+    return jax.vmap(jax.vmap(jacobian(prob), (0, None)), (None, 0))(TINY, orders)
+
+
+@both_modes
+@pytest.mark.parametrize(
+    ("rates", "state", "expected"),
+    [
+        ([[0, 1, 2], [0, 0, 3], [0, 1, 0]], 1, -1 / 16),
+        ([[0, 1, 0], [0, 0, 0], [1, 0, 0]], 0, 1),
+        pytest.param([[0, 1], [0, 0]], 0, 1, marks=pytest.mark.kernel_only),
+    ],
+)
+def test_a_rate_from_1_to_0_in_every_order(rates, state, expected, jacobian):
+    slopes = slopes_in_every_order(jacobian, np.float32(rates), state)
     np.testing.assert_allclose(slopes, expected, rtol=1e-4)
 
 

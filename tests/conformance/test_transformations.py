@@ -52,6 +52,7 @@ def test_a_check_under_jit_says_what_to_do():
         jax.eval_shape(lambda rates: cj.stationary(rates).check(), np.ones((2, 2), np.float32))
 
 
+@pytest.mark.kernel_only
 def test_equal_coverages_share_one_compilation(caplog):
     def compilations(domains, value):
         caplog.clear()

@@ -1,5 +1,6 @@
 """The XLA executor: which rows it solves again, and what it lowers to for GPUs and TPUs."""
 
+import functools
 import re
 
 import jax
@@ -136,24 +137,30 @@ def test_exporting_for_a_tpu_too_leaves_the_others_their_float64():
     np.testing.assert_allclose(exported.call(rates).check().probs, np.array([2, 2, 1, 1]) / 6)
 
 
+@functools.cache
+def restored(name):
+    """The function, exported with a symbolic batch, serialised and read again."""
+    function, shape = FUNCTIONS[name]
+    batch = jax.ShapeDtypeStruct((*export.symbolic_shape("rows"), *shape), np.float32)
+    return jax.jit(export.deserialize(export.export(jax.jit(function))(batch).serialize()).call)
+
+
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=() if name == "combine" else pytest.mark.slow) for name in FUNCTIONS],
 )
 def test_an_export_with_a_symbolic_batch_survives_serialisation(name):
     function, shape = FUNCTIONS[name]
-    batch = jax.ShapeDtypeStruct((*export.symbolic_shape("rows"), *shape), np.float32)
-    restored = export.deserialize(export.export(jax.jit(function))(batch).serialize())
     x = np.abs(gaussian(5, *shape))
-    got, expected = restored.call(x), function(x)
+    got, expected = restored(name)(x), function(x)
     assert type(got) is type(expected)
     assert_log_close(got.check().log_probs, expected.log_probs)
 
 
 def test_an_exported_program_takes_finite_masks():
-    logits = np.float32([[0, 0, 0, mask, 0, mask, 0] for mask in (-1e4, -1e9, -3e38)])
-    exported = export.export(jax.jit(FUNCTIONS["combine"][0]))(logits)
-    np.testing.assert_allclose(exported.call(logits).check().probs, [[0, 0, 0, 1]] * 3, atol=1e-6)
+    logits = np.float32([[0, 0, 0, mask, 0, mask, 0] for mask in (-1e4, -1e8, -1e9, -1e30, -3e38)])
+    result = restored("combine")(logits).check()
+    np.testing.assert_allclose(result.probs, [[0, 0, 0, 1]] * 5, atol=1e-6)
 
 
 def test_too_large_a_program_is_refused_while_tracing(monkeypatch, fresh):

@@ -45,9 +45,8 @@ def test_the_last_axis_gives_what_the_first_does(name):
         reduced = groups.sum(items, axis), groups.max(items, axis), groups.any(items > 0, axis)
         return *reduced, groups.spread(totals, axis)
 
-    lowered = jax.jit(operations, static_argnums=2).lower(items.T, totals.T, 1)
-    got = lowered.compile()(items.T, totals.T)
-    for last, first in zip(got, operations(items, totals, 0), strict=True):
+    both = jax.jit(lambda x, y: (operations(x.T, y.T, 1), operations(x, y, 0)))
+    for last, first in zip(*jax.device_get(both(items, totals)), strict=True):
         np.testing.assert_allclose(last.T, first, atol=1e-5)
 
 

@@ -1,4 +1,7 @@
+import functools
+
 import jax
+import numpy as np
 import pytest
 
 from ctmc_jax._linalg.native import library
@@ -18,18 +21,21 @@ def x64():
         yield
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def outcomes(function, at, along, costs):
+    return *jax.jvp(function, at, along), *jax.vjp(function, *at)[1](costs)
+
+
 @pytest.fixture
 def assert_same_derivatives():
     """Compares two functions' values, and their derivatives in a random direction of each mode."""
 
     def check(function, definition, *at, tolerance=1e-8):
-        def outcomes(each):
-            key = jax.random.key(0)
-            value, slope = jax.jvp(each, at, tuple(jax.random.normal(key, x.shape) for x in at))
-            return value, slope, *jax.vjp(each, *at)[1](jax.random.normal(key, value.shape))
-
-        got, expected = (jax.jit(outcomes, static_argnums=0)(f) for f in (function, definition))
-        for ours, theirs in zip(got, expected, strict=True):
+        rng = np.random.default_rng(0)
+        along = tuple(rng.normal(size=x.shape) for x in at)
+        costs = rng.normal(size=jax.eval_shape(definition, *at).shape)
+        both = (jax.device_get(outcomes(each, at, along, costs)) for each in (function, definition))
+        for ours, theirs in zip(*both, strict=True):
             assert abs(ours - theirs).max() <= tolerance * abs(theirs).max()
 
     return check

@@ -60,8 +60,9 @@ def test_a_trap_makes_times_infinite_and_takes_its_share_of_the_chances(mode):
         chances = cj.absorption_probabilities(edges, targets=target[None]).probs[:, 0]
         return jnp.stack([times, chances])[:, ::COPIES]
 
-    np.testing.assert_allclose(answers(1.0), [[0, 1, np.inf, np.inf], [1, 1, 0.25, 0]], 1e-6)
-    np.testing.assert_allclose(mode(answers)(1.0), [[0, -1, 0, 0], [0, 0, 3 / 16, 0]], 1e-6, 1e-7)
+    values, slopes = jax.jit(lambda x: (answers(x), mode(answers)(x)))(1.0)
+    np.testing.assert_allclose(values, [[0, 1, np.inf, np.inf], [1, 1, 0.25, 0]], 1e-6)
+    np.testing.assert_allclose(slopes, [[0, -1, 0, 0], [0, 0, 3 / 16, 0]], 1e-6, 1e-7)
 
 
 def test_bad_rates_a_transposed_generator_and_a_missing_target_are_invalid():

@@ -70,7 +70,8 @@ def test_ctrl_c_stops_a_long_solve():
         signal.signal(signal.SIGINT, previous)
 
 
-def test_the_xla_executor_names_the_kernel_and_the_iterative_solvers():
+def test_the_xla_executor_names_the_kernel_and_the_iterative_solvers(monkeypatch):
+    monkeypatch.setattr("ctmc_jax._linalg.plan.MAX_UPDATES", 100_000)  # It then gives up sooner.
     edges = cj.EdgeList(
         *np.random.default_rng(0).integers(6000, size=(2, 200_000)), np.ones(200_000)
     )

@@ -69,8 +69,9 @@ def test_two_wells_that_barely_meet_have_the_right_split_and_slope(mode, couplin
         logs = jnp.array([[0, x, -jnp.inf], [coupling, 0, 0], [-jnp.inf, 0, 0]])
         return marginal(cj.stationary(log_rates=beside_queues(logs, log=True)).probs)[0]
 
-    assert first_well(coupling) == pytest.approx(1 / 3, rel=1e-5)
-    assert mode(first_well)(coupling) == pytest.approx(-2 / 9, rel=1e-5)
+    share, slope = jax.jit(lambda x: (first_well(x), mode(first_well)(x)))(coupling)
+    assert share == pytest.approx(1 / 3, rel=1e-5)
+    assert slope == pytest.approx(-2 / 9, rel=1e-5)
 
 
 def test_several_closed_classes_share_the_start(x64, assert_same_derivatives):
@@ -83,7 +84,7 @@ def test_several_closed_classes_share_the_start(x64, assert_same_derivatives):
         return jnp.array([0, alone, *(1 - alone) * x[:1:-1] / (x[2] + x[3])])
 
     at = np.array([1.0, 3, 2, 5]), np.array([4.0, 1, 2, 3])
-    assert ours(*at).status == cj.Status.NOT_UNIQUE
+    assert jax.jit(ours)(*at).status == cj.Status.NOT_UNIQUE
     assert_same_derivatives(lambda *x: marginal(ours(*x).probs), closed_form, *at)
 
 

@@ -54,8 +54,7 @@ def test_an_irregular_chain_agrees_with_scipy(x64):
     assert abs(got - expected).sum(1).max() < 1e-9
 
 
-@pytest.mark.parametrize("quick", [3.0, 1e6])
-def test_values_and_derivatives_are_the_small_chains(quick, x64, assert_same_derivatives):
+def test_values_and_derivatives_are_the_small_chains(x64, assert_same_derivatives):
     def ours(logs, start, times):
         edges = beside_queues(logs, log=True)
         result = cj.transient(log_rates=edges, initial=jnp.repeat(start, COPIES), times=times)
@@ -68,9 +67,10 @@ def test_values_and_derivatives_are_the_small_chains(quick, x64, assert_same_der
         change = jax.lax.fori_loop(0, 80, lambda _, x: 2 * x + x @ x, change)
         return (start[None] + start @ change) / start.sum()
 
-    logs = np.log([[1, quick, 0.1], [2 * quick, 1, 0.3], [0.2, 0.4, 1]])
-    at = logs, np.array([2.0, 1, 4]), np.array([3, 0.01, 0.5, 1])
-    assert_same_derivatives(ours, dense, *at, tolerance=1e-7)
+    for quick in 3.0, 1e6:
+        logs = np.log([[1, quick, 0.1], [2 * quick, 1, 0.3], [0.2, 0.4, 1]])
+        at = logs, np.array([2.0, 1, 4]), np.array([3, 0.01, 0.5, 1])
+        assert_same_derivatives(ours, dense, *at, tolerance=1e-7)
 
 
 def test_rates_that_are_1e30_apart_are_both_followed():
