@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,8 +16,8 @@ from ctmc_jax._linalg import Groups, Scaled, accurate, last_axis_first, masks
 
 # Within 2% of 1, with a little to spare for the rounding of the sum.
 SUM_TOLERANCE = 0.02001
-# Logits saturate here before they are divided, so that a derivative by the temperature is finite.
-_LOWEST_LOGIT = -1e30
+# A tempered logit below this is a mask on every executor, so it has no derivative.
+_LOWEST_TEMPERED = -(2.0**33)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,15 +93,9 @@ def read_outputs(
     layout: Layout, evidence: Evidence, hard: bool = False, resolution: float | None = None
 ) -> ClassifierOutputs:
     """Reads the evidence. With `hard`, each classifier gives all its mass to its top class."""
-    evidence = last_axis_first(evidence)
-    owner, temperature = layout.column_classifier, evidence.temperature
-    legal: Array | bool = True
-    if temperature is not None:
-        positive = (temperature > 0) & (temperature < jnp.inf)
-        legal, temperature = positive.all(0), jnp.where(positive, temperature, 1)
-    if hard and evidence.bias is None:
-        temperature = None  # It cannot move the top class, and its rounding could make a tie.
-    given, usable = _odds(owner, evidence, temperature)
+    evidence = last_axis_first(tempered(layout, evidence, hard))
+    owner, legal = layout.column_classifier, jnp.array(True)
+    given, usable = _odds(owner, evidence)
     if hard:
         odds = _top_class(layout, given, evidence.bias is not None)
         largest_mask = jnp.full_like(odds.log[0], -jnp.inf)
@@ -128,8 +123,45 @@ def read_outputs(
         initial, legal_initial = _replace_illegal(evidence.initial)
         legal &= legal_initial
     return ClassifierOutputs(
-        layout, odds, weights, unit, evidence.covered, initial, jnp.asarray(legal), largest_mask
+        layout, odds, weights, unit, evidence.covered, initial, legal, largest_mask
     )
+
+
+def tempered(layout: Layout, evidence: Evidence, hard: bool = False) -> Evidence:
+    """The same evidence with no temperature. An illegal one makes the row's logits NaN."""
+    if evidence.temperature is None:
+        return evidence
+    owner, logits = layout.column_classifier, jnp.concatenate(evidence.logits or [], -1)
+    legal = ((evidence.temperature > 0) & (evidence.temperature < jnp.inf)).all(-1, keepdims=True)
+    if evidence.covered is not None:
+        logits = jnp.where(evidence.covered, logits, -jnp.inf)
+    if evidence.bias is not None:  # A class that is ruled out must not set the shift.
+        logits += jnp.where(evidence.bias == -jnp.inf, lax.stop_gradient(evidence.bias), 0)
+    # The temperature alone cannot move the top class, and its rounding could make a tie.
+    if not hard or evidence.bias is not None:
+        logits = _over_temperature(owner, logits, owner.spread(evidence.temperature, -1))
+    return dataclasses.replace(
+        evidence, logits=[jnp.where(legal, logits, jnp.nan)], temperature=None
+    )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _over_temperature(owner: Groups, logits: Array, temperature: Array) -> Array:
+    """The logits less their classifier's largest, over the temperature. A finite one stays so."""
+    gaps = masks.gaps(logits, owner.spread(owner.max(logits, -1), -1))
+    return jnp.where(gaps == -jnp.inf, gaps, (gaps / temperature).clip(jnp.finfo(gaps.dtype).min))
+
+
+@_over_temperature.defjvp
+def _over_temperature_jvp(owner: Groups, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    """A mask and a sole top are left out, or a tiny temperature would magnify their rounding."""
+    found, (d_logits, d_temperature) = _over_temperature(owner, *primals), tangents
+    top = found == 0
+    ties = owner.spread(owner.sum(top.astype(found.dtype), -1), -1)
+    moves = (found > _LOWEST_TEMPERED) & ~(top & (ties == 1))
+    d_top = owner.spread(owner.sum(jnp.where(top, d_logits, 0), -1), -1) / ties.clip(1)
+    change = d_logits - d_top - jnp.where(moves, found, 0) * d_temperature
+    return found, jnp.where(moves, change, 0) / jnp.where(moves, primals[1], 1)
 
 
 def constant(values: np.ndarray | Array, like: Array) -> Array:
@@ -137,7 +169,7 @@ def constant(values: np.ndarray | Array, like: Array) -> Array:
     return jnp.asarray(values.reshape(-1, *[1] * (like.ndim - 1)), like.dtype)
 
 
-def _odds(owner: Groups, evidence: Evidence, temperature: Array | None) -> tuple[Scaled, Array]:
+def _odds(owner: Groups, evidence: Evidence) -> tuple[Scaled, Array]:
     """Each column's unnormalised probability, and which classifiers' outputs are legal."""
 
     def covered(array: Array, otherwise: float) -> Array:
@@ -156,14 +188,8 @@ def _odds(owner: Groups, evidence: Evidence, temperature: Array | None) -> tuple
         logits = covered(jnp.where(kept, jnp.zeros_like(probs), -jnp.inf), -jnp.inf)
     else:
         probs, logits = None, covered(jnp.concatenate(evidence.logits), -jnp.inf)
-        if bias is not None:  # A class that is ruled out must not set the shift.
-            logits += jnp.where(bias == -jnp.inf, lax.stop_gradient(bias), 0)
-        if temperature is not None or bias is None:
-            logits, usable = _shifted(owner, logits, whole=temperature is None)
-    if temperature is not None:
-        tempered = jnp.maximum(logits, _LOWEST_LOGIT) * owner.spread(1 / temperature)
-        lowest = jnp.finfo(logits.dtype).min
-        logits = jnp.where(logits > -jnp.inf, jnp.maximum(tempered, lowest), -jnp.inf)
+        if bias is None:
+            logits, usable = _shifted(owner, logits)
     if bias is not None:
         biased = logits + bias if probs is not None else _sum_less_top(owner, logits, bias)
         logits, usable = _shifted(owner, biased, probs)
@@ -186,17 +212,15 @@ def _sum_less_top(owner: Groups, logits: Array, bias: Array) -> Array:
     return jnp.where(finite, shifted + moved, total)
 
 
-def _shifted(
-    owner: Groups, logits: Array, probs: Array | None = None, whole: bool = True
-) -> tuple[Array, Array]:
+def _shifted(owner: Groups, logits: Array, probs: Array | None = None) -> tuple[Array, Array]:
     """Subtracts each classifier's top logit, and says if it was finite. If not, all become −∞.
 
-    Subtracting only its `whole` part rounds none of the large logits.
+    Subtracting only its whole part rounds none of the large logits.
     """
     counted = logits if probs is None else logits + jnp.log(lax.stop_gradient(probs))
     top = owner.max(jnp.where(counted < jnp.inf, counted, jnp.inf))
     usable = jnp.isfinite(top)
-    top = jnp.where(usable, jnp.trunc(top) if whole else top, jnp.inf)
+    top = jnp.where(usable, jnp.trunc(top), jnp.inf)
     logits = masks.gaps(logits, owner.spread(top))
     if probs is not None:  # Only the bias of a probability of 0 can be above the top.
         logits = jnp.where(logits > masks.resolution(logits.dtype), -jnp.inf, logits)

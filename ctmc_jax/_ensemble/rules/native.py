@@ -14,6 +14,7 @@ from jaxtyping import Array
 from ctmc_jax._ensemble.evidence import Evidence
 from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.rules.outcome import Merged, row_shapes
+from ctmc_jax._ensemble.softmax import tempered
 from ctmc_jax._linalg import (
     Arrays,
     Cost,
@@ -24,14 +25,13 @@ from ctmc_jax._linalg import (
     call,
     executor,
     map_rows,
+    offsets,
     tables,
 )
 
 # In the order of `Rule` in csrc/batch/job.h.
 _RULES = "ctmc", "mean", "m-mean", "prod", "m-prod"
 _OUTPUTS = Field.PROBS, Field.LOG_PROBS, Field.PREDICTION, Field.RELEVANCE, Field.STATUS
-# Below this, a tempered logit has no part in any derivative, and its square could overflow.
-_LOWEST_TEMPERED = -(2.0**33)
 
 
 def run_rule(
@@ -49,9 +49,11 @@ def run_rule(
         evidence = dataclasses.replace(fixed, weights=evidence.weights, initial=evidence.initial)
 
     def merge(executor: Executor, rows: Evidence) -> tuple[Merged, Any]:
-        if executor.native:
-            return Merged(*routine(rule, layout, hard)(rows, _roles(rows), _OUTPUTS)), True
-        return on_xla(executor, rows)
+        if not executor.native:
+            return on_xla(executor, rows)
+        if executor.order > 1:  # The kernel has only a first derivative by the temperature.
+            rows = tempered(layout, rows, hard)
+        return Merged(*routine(rule, layout, hard)(rows, _roles(rows), _OUTPUTS)), True
 
     first = jax.tree.leaves(evidence)[0]
     return map_rows(
@@ -77,8 +79,8 @@ def routine(rule: str, layout: Layout, hard: bool) -> call.Routine:
         Field.RELEVANCE: layout.widths.shape,
         Field.STATE: (1 + classes + len(layout.widths),),
     }
-    coefficients, forcing = (functools.partial(f, layout) for f in (_coefficients, _forcing))
-    return call.Routine("ensemble", _plan(rule, layout, hard), rows, coefficients, forcing)
+    forcing = functools.partial(_forcing, layout)
+    return call.Routine("ensemble", _plan(rule, layout, hard), rows, _coefficients, forcing)
 
 
 def _roles(evidence: Evidence) -> Evidence:
@@ -97,15 +99,8 @@ def _roles(evidence: Evidence) -> Evidence:
     )
 
 
-def _coefficients(layout: Layout, evidence: Evidence) -> Arrays:
-    owner, bias = layout.column_classifier, evidence.bias
-    given = jnp.concatenate(evidence.logits or evidence.probs or [], -1)
-    if evidence.temperature is not None:  # The kernel's state is for logits with this same shift.
-        counted = jnp.isfinite(given) & (True if bias is None else bias > -jnp.inf)
-        counted &= True if evidence.covered is None else evidence.covered
-        gaps = given - owner.spread(owner.max(jnp.where(counted, given, -jnp.inf), -1), -1)
-        inverse = owner.spread(1 / jnp.where(evidence.temperature > 0, evidence.temperature, 1), -1)
-        given = jnp.where(counted & (gaps * inverse > _LOWEST_TEMPERED), gaps, 0) * inverse
+def _coefficients(evidence: Evidence) -> Arrays:
+    given, bias = jnp.concatenate(evidence.logits or evidence.probs or [], -1), evidence.bias
     # A probability that is not covered, or is switched off, may hold anything.
     scaled = Scaled(log=given) if evidence.logits else Scaled(jnp.where(abs(given) < 2, given, 0))
     odds = scaled.coefficient()
