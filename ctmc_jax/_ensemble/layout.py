@@ -46,7 +46,7 @@ class Layout:
         class_atom = numbered(atom)[1]
         atoms = class_atom.count
         keys = column_classifier.ids.astype(np.int64) * atoms + class_atom.ids[column_class]
-        cells, column_cell = numbered(np.asarray(keys))
+        cells, column_cell = numbered(keys)
         return cls(
             widths=widths,
             column_classifier=column_classifier,
@@ -65,7 +65,7 @@ class Layout:
         kind of state is cheaper to eliminate goes first, and leaves a chain on the other kind.
         """
         atoms, classifiers = self.cell_atom.count, self.cell_classifier.count
-        atom, classifier = np.asarray(self.cell_atom.ids), np.asarray(self.cell_classifier.ids)
+        atom, classifier = self.cell_atom.ids, self.cell_classifier.ids
         by_atom, by_classifier = (int(np.square(np.bincount(x)).sum()) for x in (atom, classifier))
         if (overlaps := min(by_atom, by_classifier)) > executor.MAX_TRANSITIONS:
             raise ValueError(

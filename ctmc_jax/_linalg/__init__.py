@@ -22,7 +22,7 @@ from ctmc_jax._linalg.graph import (
     last_axis_first,
     total,
 )
-from ctmc_jax._linalg.groups import Groups, ranks
+from ctmc_jax._linalg.groups import Groups, offsets, ranks
 from ctmc_jax._linalg.native import call, library, tables
 from ctmc_jax._linalg.native.fronts import Iteration
 from ctmc_jax._linalg.plan import IndexTable, Pattern
@@ -57,6 +57,7 @@ __all__ = [
     "limit",
     "map_rows",
     "masks",
+    "offsets",
     "ranks",
     "read_backend",
     "shards",

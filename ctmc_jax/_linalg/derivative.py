@@ -34,6 +34,10 @@ class Field(enum.Enum):
     TARGETS, TIMES, FORCING, WEIGHT_FORCING, START_FORCING = range(9, 14)
     PROBS, LOG_PROBS, RELEVANCE, STATE, PREDICTION, STATUS, RESIDUAL = range(14, 21)
 
+    def __lt__(self, other: "Field") -> bool:
+        """JAX sorts the keys of a dictionary."""
+        return self.value < other.value
+
 
 class Mode(enum.IntEnum):
     """What a call finds: the outputs, their tangents, or the transpose of those."""
@@ -115,14 +119,11 @@ def _touched(system: System, moving: Arrays, by_kind: Arrays) -> Arrays:
 
 def _jvp_by(function: Callable, inputs: Sequence[Array], moving: Arrays) -> tuple[Arrays, Arrays]:
     """The JVP of a function of the inputs, by those that move."""
-
-    def of_moving(some: Arrays) -> dict[int, Array]:
-        by_kind = function([some.get(index, x) for index, x in enumerate(inputs)])
-        return {kind.value: array for kind, array in by_kind.items()}
-
-    found = jax.jvp(of_moving, [{index: inputs[index] for index in moving}], [moving])
-    value, tangent = ({Field(kind): x for kind, x in each.items()} for each in found)
-    return value, tangent
+    return jax.jvp(
+        lambda some: function([some.get(index, x) for index, x in enumerate(inputs)]),
+        [{index: inputs[index] for index in moving}],
+        [moving],
+    )
 
 
 def _added(terms: Sequence[Arrays]) -> Arrays:
@@ -170,10 +171,8 @@ def _abstract(*operands: ShapedArray, call: _Call) -> list[ShapedArray]:
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence, *, call: _Call) -> tuple[list, list]:
-    system, (inputs, linear), (d_inputs, d_linear) = (
-        call.system,
-        *map(call.split, (operands, tangents)),
-    )
+    system = call.system
+    (inputs, linear), (d_inputs, d_linear) = call.split(operands), call.split(tangents)
     moving, d_linear = _nonzero(enumerate(d_inputs)), _nonzero(d_linear.items())
     terms = [_apply(system, call.mode, inputs, d_linear, call.wanted)] if d_linear else []
     if moving and call.mode == Mode.VALUE:
@@ -181,23 +180,16 @@ def _jvp(operands: Sequence[Array], tangents: Sequence, *, call: _Call) -> tuple
     elif moving and call.mode == Mode.JVP:
         terms.append(_curvature(system, inputs, moving, linear, call.wanted))
     elif moving:
-
-        def curvature(*arrays: Array) -> list[Array]:
-            along = dict(zip(call.wanted, arrays, strict=True))
-            return list(_curvature(system, inputs, moving, along, call.given).values())
-
-        transposed = jax.linear_transpose(curvature, *call.shapes(operands).values())
-        terms.append(dict(zip(call.wanted, transposed(list(linear.values())), strict=True)))
+        curvature = functools.partial(_curvature, system, inputs, moving, wanted=call.given)
+        terms += jax.linear_transpose(curvature, call.shapes(operands))(linear)
     results, found = _solve.bind(*operands, call=call), _added(terms)
     zeros = (ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results)
     return results, list(map(found.get, call.wanted, zeros))
 
 
 def _transpose(cotangents: Sequence, *operands: Any, call: _Call) -> list[Array | None]:
-    (inputs, linear), given = (
-        call.split(operands),
-        _nonzero(zip(call.wanted, cotangents, strict=True)),
-    )
+    inputs, linear = call.split(operands)
+    given = _nonzero(zip(call.wanted, cotangents, strict=True))
     wanted = [key for key, operand in linear.items() if ad.is_undefined_primal(operand)]
     mode = Mode.VJP if call.mode == Mode.JVP else Mode.JVP
     found = _apply(call.system, mode, inputs, given, wanted) if given else {}

@@ -1,4 +1,4 @@
-"""The forcing z·dc of derivative.py, for each kind of solve on a graph. The batch is last."""
+"""The forcing z·dc of derivative.py, for each kind of solve on a graph. Any batch is last."""
 
 import jax
 from jaxtyping import Array, Float

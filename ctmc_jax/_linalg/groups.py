@@ -22,9 +22,7 @@ from jaxtyping import Array, Int, Shaped
 
 from ctmc_jax._linalg.caches import held_weakly
 
-Indices = Int[Array | np.ndarray, " _"]
-
-IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+_IN_BOUNDS: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
 # Groups of different sizes share a padded table if it has at most this many entries per member,
 # and this many more. It never has over four entries per member.
@@ -34,9 +32,9 @@ _MOST_PADDING, _FREE_PADDING = 1.25, 4096
 @held_weakly
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Groups:
-    """Assigns item i to group `ids[i]`, out of `count` groups. Only traced `ids` need a scatter."""
+    """Assigns item i to group `ids[i]`, out of `count` groups."""
 
-    ids: Indices
+    ids: Int[np.ndarray, " items"]
     count: int
 
     @classmethod
@@ -64,15 +62,9 @@ class Groups:
         return f"Groups({len(self.ids)} items in {self.count})"
 
     def _apply(self, operation: str, array: Array, axis: int) -> Array:
-        array, axis = jnp.asarray(array), axis % array.ndim
-        if not isinstance(self.ids, np.ndarray):
-            if operation == "spread":
-                return _gather(array, self.ids, axis)
-            into = _empty(operation, array, axis, self.count).at[_along(axis, self.ids)]
-            return (into.add if operation == "sum" else into.max)(array, **IN_BOUNDS)
         if self._run == 1:
-            return array
-        return _grouped.bind(array, groups=self, operation=operation, axis=axis)
+            return jnp.asarray(array)
+        return _grouped.bind(array, groups=self, operation=operation, axis=axis % array.ndim)
 
     @functools.cached_property
     def _run(self) -> int:
@@ -83,25 +75,40 @@ class Groups:
 
     @functools.cached_property
     def _tables(self) -> tuple[list[np.ndarray], np.ndarray]:
-        """Tables with one line of members for each group, padded with −1, and each group's line."""
-        sizes = np.bincount(self.ids, minlength=self.count)
-        members, starts = np.argsort(self.ids, kind="stable"), sizes.cumsum() - sizes
-        left, tables, order = np.argsort(-sizes, kind="stable"), [], []
-        while len(left):
-            longest, needed = max(sizes[left[0]], 1), np.maximum(sizes[left], 1).cumsum()
-            room = np.minimum(_MOST_PADDING * needed + _FREE_PADDING, 4 * needed)
-            fitting = np.sum(longest * np.arange(1, len(left) + 1) <= room)
-            chosen, left = np.sort(left[:fitting]), left[fitting:]
-            place = np.arange(longest)[None]
-            found = members.take(starts[chosen, None] + place, mode="clip")
-            tables.append(np.where(place < sizes[chosen, None], found, -1).astype(np.int32))
-            order.append(chosen)
-        return tables, np.argsort(np.concatenate(order)).astype(np.int32)
+        tables, [lines] = padded_tables([self])
+        return [table for [table] in tables], lines
+
+
+def padded_tables(several: Sequence[Groups]) -> tuple[list[np.ndarray], np.ndarray]:
+    """Tables of members with a line for each group, padded with −1, and each group's line.
+
+    Each table is for a range of sizes. The first axis of every array is by grouping.
+    """
+    count = max(groups.count for groups in several)
+    sizes = np.stack([np.bincount(groups.ids, minlength=count) for groups in several])
+    members = np.concatenate([np.argsort(groups.ids, kind="stable") for groups in several])
+    starts, left = offsets(sizes)[:-1].reshape(sizes.shape), np.argsort(-sizes, kind="stable")
+    tables, order = [], []
+    while left.size:
+        longest = np.take_along_axis(sizes, left, 1).max(0, initial=1)
+        room = np.minimum(_MOST_PADDING * longest.cumsum() + _FREE_PADDING, 4 * longest.cumsum())
+        fitting = np.sum(longest[0] * np.arange(1, len(longest) + 1) <= room)
+        chosen, left, place = np.sort(left[:, :fitting]), left[:, fitting:], np.arange(longest[0])
+        start, size = (np.take_along_axis(x, chosen, 1)[..., None] for x in (starts, sizes))
+        found = members.take(start + place, mode="clip")
+        tables.append(np.where(place < size, found, -1).astype(np.int32))
+        order.append(chosen)
+    return tables, np.argsort(np.concatenate(order, 1)).astype(np.int32)
+
+
+def offsets(sizes: Int[np.ndarray, "..."]) -> Int[np.ndarray, " _"]:
+    """Where each of some consecutive groups starts, and then their total size."""
+    return np.concatenate([[0], np.cumsum(sizes)])
 
 
 def ranks(sizes: Int[np.ndarray, " count"]) -> Int[np.ndarray, " items"]:
     """Each item's place in its group, for consecutive groups of those sizes."""
-    return np.arange(sizes.sum()) - np.repeat(sizes.cumsum() - sizes, sizes)
+    return np.arange(sizes.sum()) - np.repeat(offsets(sizes)[:-1], sizes)
 
 
 def pairs(ids: Int[np.ndarray, " items"]) -> tuple[np.ndarray, np.ndarray]:
@@ -109,7 +116,7 @@ def pairs(ids: Int[np.ndarray, " items"]) -> tuple[np.ndarray, np.ndarray]:
     order, sizes = np.argsort(ids, kind="stable"), np.bincount(ids)
     partners = np.repeat(sizes, sizes)
     first = np.repeat(np.arange(len(ids)), partners)
-    second = np.repeat(sizes.cumsum() - sizes, sizes)[first] + ranks(partners)
+    second = np.repeat(offsets(sizes)[:-1], sizes)[first] + ranks(partners)
     distinct = first != second
     return order[first[distinct]].astype(np.int32), order[second[distinct]].astype(np.int32)
 
@@ -118,7 +125,8 @@ def _compute(array: Array, *, groups: Groups, operation: str, axis: int) -> Arra
     before, after = array.shape[:axis], array.shape[axis + 1 :]
     runs = (*before, groups.count, groups._run, *after)
     if not len(groups.ids):
-        return _empty(operation, array, axis, 0 if operation == "spread" else groups.count)
+        size = 0 if operation == "spread" else groups.count
+        return jnp.full((*before, size, *after), _neutral(operation, array))
     if operation == "spread":
         if not groups._run:
             return _gather(array, groups.ids.astype(np.int32), axis)
@@ -142,12 +150,8 @@ def _compute(array: Array, *, groups: Groups, operation: str, axis: int) -> Arra
     return parts[0] if len(parts) == 1 else _gather(jnp.concatenate(parts, axis), lines, axis)
 
 
-def _along(axis: int, indices: Any) -> tuple[Any, ...]:
-    return (*[slice(None)] * axis, indices)
-
-
-def _gather(array: Array, indices: Any, axis: int) -> Array:
-    return array.at[_along(axis, indices)].get(**IN_BOUNDS)
+def _gather(array: Array, indices: np.ndarray, axis: int) -> Array:
+    return array.at[*[slice(None)] * axis, indices].get(**_IN_BOUNDS)
 
 
 def _neutral(operation: str, like: Array) -> np.ndarray:
@@ -155,10 +159,6 @@ def _neutral(operation: str, like: Array) -> np.ndarray:
         return np.zeros((), like.dtype)
     whole = jnp.issubdtype(like.dtype, jnp.integer)
     return np.array(jnp.iinfo(like.dtype).min if whole else -np.inf, like.dtype)
-
-
-def _empty(operation: str, like: Array, axis: int, size: int) -> Array:
-    return jnp.full((*like.shape[:axis], size, *like.shape[axis + 1 :]), _neutral(operation, like))
 
 
 def _abstract(aval: ShapedArray, *, groups: Groups, operation: str, axis: int) -> ShapedArray:

@@ -6,30 +6,77 @@ so can go at once. What remains is the core, which is solved as a dense matrix.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Self
 
 import numpy as np
 from jaxtyping import Bool, Int
 
 from ctmc_jax._linalg.executor import MAX_DENSE_STATES, MAX_UPDATES
-from ctmc_jax._linalg.groups import pairs
+from ctmc_jax._linalg.groups import offsets, pairs
 
 IndexTable = Int[np.ndarray, " _"]
 
 
-class Round(NamedTuple):
-    """States that are eliminated together, and the neighbours that each has by then."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """States are eliminated from the last *position* to the first, one in each step.
 
-    states: IndexTable
-    degrees: IndexTable  # how many neighbours each has
-    neighbours: IndexTable  # those of the first state, then those of the second, and so on
+    Position 0 is the *sink*, a further state that neighbours every other. A step's state is joined
+    by a *link* to each neighbour that it has by then.
+    """
 
+    position: IndexTable  # of each state
+    rounds: IndexTable  # how many steps each has
+    links: IndexTable  # how many each step has
+    neighbour: IndexTable  # the position that each link leads to, step by step and then in order
 
-class Plan(NamedTuple):
-    """The rounds go first to last, and then the states of the core go last to first."""
+    @classmethod
+    def of(cls, rounds: list[tuple[IndexTable, IndexTable, IndexTable]], core: IndexTable) -> Self:
+        """From each round's states, their numbers of neighbours, and those neighbours."""
+        states, degrees, neighbours = (
+            np.concatenate([core[:0], *(each[field] for each in rounds)]) for field in range(3)
+        )
+        position = 1 + np.argsort(np.concatenate([core, states[::-1]]))
+        steps = np.arange(len(states))
+        step = np.concatenate([steps, np.repeat(steps, degrees)])
+        neighbour = np.concatenate([np.zeros_like(steps), position[neighbours]])
+        sizes = np.array([len(each[0]) for each in rounds], int)
+        return cls(position, sizes, degrees + 1, neighbour[np.lexsort((neighbour, step))])
 
-    rounds: tuple[Round, ...]
-    core: IndexTable  # never empty
+    @property
+    def core(self) -> int:
+        """How many positions the steps leave, with the sink."""
+        return 1 + len(self.position) - len(self.links)
+
+    @property
+    def updates(self) -> int:
+        """How many products the steps take, apart from the sink's."""
+        return int(np.square(self.links - 1).sum())
+
+    @functools.cached_property
+    def first_link(self) -> IndexTable:
+        """Where each step's links start, and then how many there are."""
+        return offsets(self.links)
+
+    def slot(self, source: IndexTable, target: IndexTable, stride: int) -> IndexTable:
+        """Where the rate between two positions is stored. That of a loop is 0.
+
+        The core's matrix comes first, with rows `stride` apart. Then each step has its rates out,
+        and its rates in.
+        """
+        slots, last = source * stride + target, len(self.position)
+        owner, other = np.maximum(source, target), np.minimum(source, target)
+        sparse = np.flatnonzero((owner >= self.core) & (source != target))
+        step = last - owner[sparse]
+        link = np.searchsorted(self._keys, step * (last + 1) + other[sparse])
+        inward = np.where(source[sparse] < target[sparse], self.links[step], 0)
+        slots[sparse] = self.core * stride + self.first_link[step] + link + inward
+        return np.where(source == target, 0, slots)
+
+    @functools.cached_property
+    def _keys(self) -> IndexTable:
+        step = np.repeat(np.arange(len(self.links)), self.links)
+        return step * (len(self.position) + 1) + self.neighbour
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -49,7 +96,7 @@ class Pattern:
         """The order of elimination. Raises `ValueError` if it leaves too large a core."""
         ends = np.concatenate([self.sources, self.targets]).astype(np.int64)
         state, neighbour = _links(self.size, ends, np.roll(ends, len(self.sources)))
-        rounds: list[Round] = []
+        rounds: list[tuple] = []
         remaining, updates = np.arange(self.size), 0
         while True:
             degrees = np.bincount(state, minlength=len(remaining))
@@ -61,7 +108,7 @@ class Pattern:
             if updates > MAX_UPDATES or not chosen.any():
                 break
             around, kept = neighbour[chosen[state]], ~chosen[state] & ~chosen[neighbour]
-            rounds.append(Round(remaining[chosen], degrees[chosen], remaining[around]))
+            rounds.append((remaining[chosen], degrees[chosen], remaining[around]))
             into, out = pairs(state[chosen[state]])
             place, remaining = np.cumsum(~chosen) - 1, remaining[~chosen]
             joined = np.r_[state[kept], around[into]], np.r_[neighbour[kept], around[out]]
@@ -71,7 +118,7 @@ class Pattern:
                 f"Eliminating this chain of {self.size:,} states leaves a dense one of "
                 f"{len(remaining):,}, past the limit of {MAX_DENSE_STATES:,}."
             )
-        return Plan(tuple(rounds), remaining)
+        return Plan.of(rounds, remaining)
 
 
 def _links(size: int, states: IndexTable, neighbours: IndexTable) -> tuple[IndexTable, IndexTable]:

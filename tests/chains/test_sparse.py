@@ -36,7 +36,7 @@ def test_a_product_form_network(solver):
 @pytest.mark.slow
 def test_a_grid_that_leaves_a_large_dense_remainder():
     edges, expected = tandem(85, arrival=0.9, second=1.1)
-    assert len(edges._graph.pattern.plan.core) > 100
+    assert edges._graph.pattern.plan.core > 100
     np.testing.assert_allclose(cj.stationary(edges).check().log_probs, expected, atol=1e-4)
 
 

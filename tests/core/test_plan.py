@@ -12,6 +12,6 @@ def test_a_grid_is_thinned_to_a_small_core_whatever_its_first_state(pendant):
     sources = np.r_[0, state[1:].ravel(), state[:, 1:].ravel()]
     targets = np.r_[1, state[:-1].ravel(), state[:, :-1].ravel()]
     plan = Pattern(state.max() + 1, sources, targets).plan
-    assert len(plan.core) < 70**2 / 4
-    gone = np.concatenate([plan.core, *(each.states for each in plan.rounds)])
-    np.testing.assert_array_equal(np.sort(gone), np.arange(state.max() + 1))
+    assert plan.core < 70**2 / 4
+    assert plan.core + plan.rounds.sum() == state.max() + 2
+    np.testing.assert_array_equal(np.sort(plan.position), 1 + np.arange(state.max() + 1))

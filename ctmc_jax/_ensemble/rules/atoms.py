@@ -24,7 +24,7 @@ _LOWEST_LOG = -40.0
 def atom_layout(layout: Layout, masked: bool) -> Layout:
     """The layout of the reduced ensemble."""
     widths = np.bincount(layout.cell_classifier.ids).astype(np.int32)
-    return Layout.of(widths, np.asarray(layout.cell_atom.ids), masked)
+    return Layout.of(widths, layout.cell_atom.ids, masked)
 
 
 def atom_evidence(

@@ -31,24 +31,16 @@ def _on_xla(
 ) -> tuple[Merged, Any]:
     """A classifier takes no time, so its odds need no normalising: their sum cancels."""
     outputs = read_outputs(layout, evidence, hard)
-    rows, atoms = outputs.odds.log.shape[1], layout.cell_atom.count
-
-    def joined(*parts: Array) -> Array:
-        """With the whole batch. The barrier keeps XLA from folding constants for every row."""
-        parts = lax.optimization_barrier(parts)
-        return jnp.concatenate([jnp.broadcast_to(x, (len(x), rows)) for x in parts])
-
-    def scaled(*parts: Masses) -> Scaled:
-        factors = (jnp.ones_like(x.log) if x.factor is None else x.factor for x in parts)
-        return Scaled(joined(*factors), joined(*(x.log for x in parts)))
-
+    atoms = layout.cell_atom.count
     never = jnp.zeros((layout.cell_classifier.count, 1), bool)
     found = limit(
         executor,
         Sparse(layout.pattern),
-        rates=scaled(outputs.cell_weights, outputs.odds.sum(layout.column_cell)),
-        start=scaled(outputs.start, Masses(None, never.astype(outputs.odds.log.dtype)).only(never)),
-        timed=joined(outputs.known, never),
+        rates=_scaled(outputs.cell_weights, outputs.odds.sum(layout.column_cell)),
+        start=_scaled(
+            outputs.start, Masses(None, never.astype(outputs.odds.log.dtype)).only(never)
+        ),
+        timed=_joined(outputs.known, never),
     )
     occupancy = Masses(found.occupancy.factor[atoms:], found.occupancy.log[atoms:])
     holding = outputs.cell_weights.sum(layout.cell_atom).reciprocal()
@@ -59,3 +51,13 @@ def _on_xla(
     unresolved = found.several | masks.could_matter(outputs.largest_mask, found.log_slowest)
     status = jnp.where(unresolved, int(Status.NOT_UNIQUE), int(Status.OK))
     return outcome(outputs, probs, status), found.sound
+
+
+def _joined(*parts: Array) -> Array:
+    [rows] = jnp.broadcast_shapes(*(x.shape[1:] for x in parts))
+    return jnp.concatenate([jnp.broadcast_to(x, (len(x), rows)) for x in parts])
+
+
+def _scaled(*parts: Masses) -> Scaled:
+    factors = (jnp.ones_like(x.log) if x.factor is None else x.factor for x in parts)
+    return Scaled(_joined(*factors), _joined(*(x.log for x in parts)))

@@ -126,15 +126,16 @@ def _forcing(layout: Layout, state: Array, d: Arrays) -> Arrays:
 
 def _plan(rule: str, layout: Layout, hard: bool) -> IndexTable:
     """The tables that `ensemble_job` reads in csrc/ffi/checks.cc."""
-    classes, cells = np.asarray(layout.column_class.ids), np.asarray(layout.column_cell.ids)
+    classes, cells = layout.column_class.ids, layout.column_cell.ids
     columns, atoms = np.arange(len(cells)), layout.cell_atom.count
     starts = (np.diff(cells, prepend=-1) != 0) | (np.diff(classes, prepend=-1) != 1)
     places = columns - np.maximum.accumulate(columns * starts)
     runs = np.flatnonzero(places % executor.LONGEST_RUN == 0)
-    first_run = np.searchsorted(runs, tables.offsets(layout.widths))
-    first_cell = tables.offsets(np.bincount(layout.cell_classifier.ids))
+    first_run = np.searchsorted(runs, offsets(layout.widths))
+    first_cell = offsets(np.bincount(layout.cell_classifier.ids))
     if rule == "ctmc":
-        chain, position, numbers, terms = tables.of_pattern(layout.pattern)
+        position = layout.pattern.plan.position
+        chain, numbers, terms = tables.of_pattern(layout.pattern)
     else:
         position = np.arange(1, atoms + len(layout.widths) + 1)
         chain, numbers, terms = (
@@ -145,7 +146,7 @@ def _plan(rule: str, layout: Layout, hard: bool) -> IndexTable:
     long_runs = len(cells) > executor.LONG_RUN * len(runs)
     held = tables.Held.of(numbers + len(cells), max(terms, np.diff(first_run).max()), long_runs)
     sizes = [*held, False, 1], [_RULES.index(rule), hard, len(position) + 1]
-    offsets = first_run, first_cell, np.append(runs, len(cells))
+    firsts = first_run, first_cell, np.append(runs, len(cells))
     positions = position[atoms:], position[layout.cell_atom.ids], position[layout.class_atom.ids]
-    members = tables.packed([*sizes, *offsets, *positions, classes[runs], cells[runs]])
+    members = tables.packed([*sizes, *firsts, *positions, classes[runs], cells[runs]])
     return np.concatenate([members, chain], dtype=np.int32)

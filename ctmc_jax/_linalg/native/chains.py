@@ -1,14 +1,15 @@
 """The kernel's routines for chains, of any size. The arrays have one batch axis, which is first."""
 
-from collections.abc import Callable
+import functools
 
+import jax
 import numpy as np
 from jaxtyping import Array
 
 from ctmc_jax._linalg import forcing
 from ctmc_jax._linalg.derivative import Arrays, Field
 from ctmc_jax._linalg.executor import MOST_STATES_WITHOUT_FRONTS
-from ctmc_jax._linalg.graph import Graph, first_axis_last, last_axis_first
+from ctmc_jax._linalg.graph import Graph
 from ctmc_jax._linalg.native import fronts, tables
 from ctmc_jax._linalg.native.call import INITIAL, RATES, Role, Routine
 from ctmc_jax._linalg.plan import IndexTable
@@ -32,8 +33,8 @@ def stationary(
         Field.FORCING: graph.shape,
         Field.START_FORCING: (graph.size,),
     }
-    plan = _plan(graph, iteration=iteration)
-    routine = Routine(*plan, rows, _coefficients, _batch_first(forcing.of_limit, graph))
+    by_edge = jax.vmap(functools.partial(forcing.of_limit, graph))
+    routine = Routine(*_plan(graph, iteration=iteration), rows, _coefficients, by_edge)
     return routine((rates, initial), (RATES, INITIAL), [*_ANSWERS, Field.RESIDUAL])
 
 
@@ -44,7 +45,7 @@ def until_stopped(
     sets = masks.shape[1]
     rows = _answers(graph.size, sets)
     rows |= {Field.STATE: (sets, *graph.shape), Field.FORCING: (sets, graph.size)}
-    by_state = _batch_first(forcing.of_hitting, graph)
+    by_state = jax.vmap(functools.partial(forcing.of_hitting, graph))
     routine = Routine(
         *_plan(graph, sets, timed, iteration=iteration), rows, _coefficients, by_state
     )
@@ -82,13 +83,3 @@ def _plan(
 def _coefficients(inputs: tuple) -> Arrays:
     given = zip((Field.FORCING, Field.START_FORCING), inputs, strict=False)
     return {kind: each.coefficient() for kind, each in given if each}
-
-
-def _batch_first(function: Callable, graph: Graph) -> Callable[[Array, Arrays], Arrays]:
-    def wrapped(state: Array, d: Arrays) -> Arrays:
-        found = function(
-            graph, first_axis_last(state), {kind: first_axis_last(x) for kind, x in d.items()}
-        )
-        return {kind: last_axis_first(x) for kind, x in found.items()}
-
-    return wrapped

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ctmc_jax._linalg.executor import CONTRACTED_STATES, LEAST_STEPS_TO_ITERATE, MAX_FRONT_BYTES
+from ctmc_jax._linalg.groups import offsets
 from ctmc_jax._linalg.native import library
-from ctmc_jax._linalg.native.tables import offsets, packed
+from ctmc_jax._linalg.native.tables import packed
 from ctmc_jax._linalg.plan import IndexTable, Pattern
 
 

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,23 +21,17 @@ from jaxtyping import Array, Bool, Float
 from ctmc_jax._linalg import accurate
 from ctmc_jax._linalg.executor import LARGEST_PRODUCT_WRITTEN_OUT
 from ctmc_jax._linalg.scaled import Scaled
+from ctmc_jax._linalg.xla.steps import Grouping
 
 # For each plain type: ε, and the least flow beside which ε is lost in rounding.
 _EPSILONS = {"float64": (2.0**-900, 2.0**-830), "float32": (2.0**-100, 2.0**-66)}
 
 
-class Grouping(Protocol):
-    """Groups of the items along the first axis, as `Groups` has them."""
-
-    def spread(self, array: Array) -> Array: ...
-
-    def sum(self, array: Array) -> Array: ...
-
-    def max(self, array: Array) -> Array: ...
-
-
+@dataclasses.dataclass(frozen=True)
 class Number(abc.ABC):
     """An array of numbers, as a pytree of equally shaped arrays."""
+
+    mantissa: Array
 
     @classmethod
     @abc.abstractmethod
@@ -74,9 +68,9 @@ class Number(abc.ABC):
     def halved(self, times: Float[Array, "..."]) -> Self:
         """Divided exactly by a whole power of 2."""
 
-    @abc.abstractmethod
     def is_zero(self) -> Bool[Array, "..."]:
         """Where the numbers are 0."""
+        return self.mantissa == 0
 
     @abc.abstractmethod
     def reciprocal(self) -> Self:
@@ -86,8 +80,10 @@ class Number(abc.ABC):
     def sum(self, over: int | Grouping = 0) -> Self:
         """The sum over an axis, or within each group of the first axis."""
 
+    @classmethod
     @abc.abstractmethod
-    def __add__(self, other: Self) -> Self: ...
+    def total(cls, terms: Sequence[Self]) -> Self:
+        """The sum of some terms."""
 
     @abc.abstractmethod
     def __mul__(self, other: Self) -> Self: ...
@@ -96,17 +92,20 @@ class Number(abc.ABC):
     def __matmul__(self, other: Self) -> Self:
         """The product of `[i, k, batch]` and `[k, j, batch]`."""
 
-    @abc.abstractmethod
-    def __neg__(self) -> Self: ...
+    def __neg__(self) -> Self:
+        return dataclasses.replace(self, mantissa=-self.mantissa)
 
-    @abc.abstractmethod
-    def __abs__(self) -> Self: ...
+    def __abs__(self) -> Self:
+        return dataclasses.replace(self, mantissa=jnp.abs(self.mantissa))
+
+    def __add__(self, other: Self) -> Self:
+        return self.total([self, other])
 
     def __sub__(self, other: Self) -> Self:
         return self + -other
 
     def __truediv__(self, other: Self) -> Self:
-        return self * other.reciprocal()
+        return (self * other.reciprocal()).rescaled()
 
     @abc.abstractmethod
     def epsilon(self) -> Self:
@@ -115,11 +114,6 @@ class Number(abc.ABC):
     @abc.abstractmethod
     def vanishes(self) -> Bool[Array, "..."]:
         """Where the numbers are 0, or of the order of ε."""
-
-    @classmethod
-    def total(cls, terms: Sequence[Self]) -> Self:
-        """The sum of some terms."""
-        return functools.reduce(operator.add, terms)
 
     def rescaled(self) -> Self:
         """The same numbers, ready for any further arithmetic."""
@@ -184,19 +178,17 @@ class Number(abc.ABC):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return jax.tree.leaves(self)[0].shape
+        return self.mantissa.shape
 
     @property
     def dtype(self) -> jnp.dtype:
-        return jax.tree.leaves(self)[0].dtype
+        return self.mantissa.dtype
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Plain(Number):
-    """Ordinary floats."""
-
-    array: Array
+    """Ordinary floats, which are all mantissa."""
 
     @classmethod
     def of(cls, values: Array) -> Self:
@@ -211,53 +203,47 @@ class Plain(Number):
         return cls(jnp.asarray(mask).astype(dtype))
 
     def value(self) -> Array:
-        return self.array
+        return self.mantissa
 
     def log(self) -> Array:
-        return jnp.where(
-            self.is_zero(), -jnp.inf, accurate.log(self.where(~self.is_zero(), 1).array)
-        )
+        return accurate.log(self.mantissa)
 
     def halved(self, times: Array) -> Self:
-        return self.of(self.array * power_of_two(-times))
-
-    def is_zero(self) -> Array:
-        return self.array == 0
+        return self.of(self.mantissa * power_of_two(-times))
 
     def reciprocal(self) -> Self:
-        return type(self)(jnp.where(self.is_zero(), 0, 1 / self.array))
+        return self.of(jnp.where(self.is_zero(), 0, 1 / self.mantissa))
 
     def sum(self, over: int | Grouping = 0) -> Self:
-        return type(self)(self.array.sum(over) if isinstance(over, int) else over.sum(self.array))
+        return self.of(
+            self.mantissa.sum(over) if isinstance(over, int) else over.sum(self.mantissa)
+        )
 
-    def __add__(self, other: Self) -> Self:
-        return type(self)(self.array + other.array)
+    @classmethod
+    def total(cls, terms: Sequence[Self]) -> Self:
+        return cls(functools.reduce(operator.add, (term.mantissa for term in terms)))
 
     def __mul__(self, other: Self) -> Self:
-        return self.of(self.array * other.array)
+        return self.of(self.mantissa * other.mantissa)
 
     def __matmul__(self, other: Self) -> Self:
         sides = *self.shape[:2], other.shape[1]
         if not all(
             isinstance(side, int) and 0 < side <= LARGEST_PRODUCT_WRITTEN_OUT for side in sides
         ):
-            return self.of(jnp.einsum("ikb,kjb->ijb", self.array, other.array, precision="highest"))
+            return self.of(
+                jnp.einsum("ikb,kjb->ijb", self.mantissa, other.mantissa, precision="highest")
+            )
         # Without the barriers, XLA works each factor out afresh for every term.
         left, right = lax.optimization_barrier((self, other))
         terms = [left[:, k, None] * right[None, k] for k in range(sides[1])]
         return lax.optimization_barrier(self.total(terms))
 
-    def __neg__(self) -> Self:
-        return type(self)(-self.array)
-
-    def __abs__(self) -> Self:
-        return type(self)(jnp.abs(self.array))
-
     def epsilon(self) -> Self:
-        return type(self)(jnp.asarray(_EPSILONS[self.dtype.name][0], self.dtype))
+        return self.of(jnp.asarray(_EPSILONS[self.dtype.name][0], self.dtype))
 
     def vanishes(self) -> Array:
-        return jnp.abs(self.array) < _EPSILONS[self.dtype.name][1]
+        return jnp.abs(self.mantissa) < _EPSILONS[self.dtype.name][1]
 
 
 def power_of_two(exponent: Array) -> Array:

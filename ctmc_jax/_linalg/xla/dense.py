@@ -11,6 +11,7 @@ product. States go one by one within a panel, and a product then updates the oth
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -46,20 +47,9 @@ class Core:
 
         def eliminate_panel(table: Number, index: Any) -> tuple[Number, tuple]:
             start = index * width
-
-            def eliminate_state(strip: Number, k: Array) -> tuple[Number, tuple]:
-                row, others, own = strip.at(k), column != start + k, _indices(width) == k
-                outflow = _sum_before(row, start + k)
-                # Without the barrier, XLA divides afresh for every entry of the strip.
-                holding = lax.optimization_barrier(outflow.unit_of().reciprocal())
-                inflow, row = strip.at(start + k, 1).where(~own, 1), row.where(others, 1)
-                rerouted = inflow[:, None] * (row * holding[None])[None]
-                strip = (strip.where(~own[:, None] & others[None]) + rerouted).rescaled()
-                return strip, (strip.at(k), outflow)
-
-            strip, (rows, outflow) = _each(
-                unrolled, eliminate_state, table.window(start, width), width, True
-            )
+            eliminate = functools.partial(_eliminate_state, start)
+            strip = lax.optimization_barrier(table.window(start, width).rescaled())
+            strip, (rows, outflow) = _each(unrolled, eliminate, strip, width, True)
             table = table[:start] if unrolled else table
             outside = (column < start) | (column >= start + width)
             inflow = lax.optimization_barrier(table.window(start, width, 1).rescaled())
@@ -73,14 +63,6 @@ class Core:
         """The time spent in each state on an excursion from the first, which counts as 1."""
         return self.exits[0, 0]
 
-    def solve_triangular(self, inflow: Number) -> Number:
-        """Turns each state's inflow at its turn into its occupancy."""
-        return (self._fitted(inflow)[None] @ self._times())[0]
-
-    def solve_transposed(self, reward: Number) -> Number:
-        """Turns rates of reward into what each state earns before it reaches an earlier one."""
-        return (self._times() @ self._fitted(reward)[:, None])[:, 0]
-
     def totals(self, reward: Number) -> Number:
         """Turns rates of reward into what each state earns before it reaches the first."""
         count, width = self.outflow.shape[:2]
@@ -90,12 +72,14 @@ class Core:
 
         return _each(False, substitute, self._fitted(reward), count)[0]
 
-    def differences(self, earned: Number) -> Number:
-        """For h_k = earned_k + Σ_j P_kj h_j, the matrix of h_k − h_i, with i as its row.
+    def differences(self, reward: Number) -> Number:
+        """For the h with Qh = −reward, the matrix of h_k − h_i, with i as its row.
 
         h itself is vast where the chain mixes slowly, and would lose them to rounding. So they are
-        found from each other: h_k − h_i = earned_k + Σ_j P_kj (h_j − h_i).
+        found from each other, and from what k earns before it reaches an earlier state:
+        h_k − h_i = earned_k + Σ_j P_kj (h_j − h_i).
         """
+        earned = (self._times() @ self._fitted(reward)[:, None])[:, 0]
         (count, width, size), column = self.rows.shape[:3], _indices(self.rows.shape[2])
 
         def add_panel(lower: Number, index: Array) -> tuple[Number, None]:
@@ -118,8 +102,8 @@ class Core:
 
         return -_antisymmetric(_each(False, add_panel, earned.full(0, size, size), count)[0])
 
-    def reroute(self, flows: Number) -> Number:
-        """The transpose. From the flows between the states to each one's net inflow at its turn."""
+    def solve(self, flows: Number) -> Number:
+        """The transpose: the x with xQ = −div f, by way of each state's net inflow at its turn."""
         (count, width, size), column = self.rows.shape[:3], _indices(self.rows.shape[2])
         flows = _padded(flows, size, 2)
 
@@ -135,7 +119,8 @@ class Core:
             net = _each(self.unrolled, reroute_state, net.where(before), width, True)[0]
             return flows + net.transposed() @ jumps, net.sum(1)
 
-        return _each(False, reroute_panel, flows, count, True)[1].reshape(size)
+        inflow = _each(False, reroute_panel, flows, count, True)[1].reshape(size)
+        return (self._fitted(inflow)[None] @ self._times())[0]
 
     def _times(self) -> Number:
         size = self.rows.shape[2]
@@ -165,11 +150,19 @@ def _each(
     return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *map(found.get, range(count)))
 
 
-def _sum_before(row: Number, end: Any) -> Number:
-    """Written out if it can be, since a sum over an axis takes a GPU two launches."""
-    if isinstance(end, int):
-        return row.total([row.full(0), *(row[j] for j in range(end))])
-    return row.where(_indices(row.shape[0]) < end).sum()
+@jax.jit
+def _eliminate_state(start: Any, strip: Number, k: Any) -> tuple[Number, tuple[Number, Number]]:
+    """Eliminates the state of a panel's row k. Also gives that row, and the state's outflow."""
+    # With the indices hidden from it, XLA compiles the same kernels for every state.
+    k, state = lax.optimization_barrier((jnp.int32(k), jnp.int32(start + k)))
+    column, line = _indices(strip.shape[1]), _indices(strip.shape[0])
+    outflow = strip.at(k).where(column < state).sum()
+    # Without the barrier, XLA divides afresh for every entry of the strip.
+    outflow, holding = lax.optimization_barrier((outflow, outflow.unit_of().reciprocal()))
+    inflow, row = strip.at(state, 1).where(line != k, 1), strip.at(k).where(column != state, 1)
+    rerouted = inflow[:, None] * (row * holding[None])[None]
+    strip = (strip.where((line[:, None] != k) & (column[None] != state)) + rerouted).rescaled()
+    return strip, (strip.at(k), outflow)
 
 
 def _indices(size: int) -> np.ndarray:

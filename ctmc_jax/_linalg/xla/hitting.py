@@ -49,10 +49,10 @@ def until_stopped(
     factors = Factors.of(executor, graph, q, exits, q.full(0, graph.size))
 
     waiting = q.indicator(~target, q.dtype)
-    times = _totals(factors, waiting)
+    times = factors.totals(waiting)
     trapped = times.reciprocal().vanishes() & ~target
     rewards = waiting[None] if timed else q.indicator(sets > 0, q.dtype)
-    answers = times[None] if timed else jax.vmap(functools.partial(_totals, factors))(rewards)
+    answers = times[None] if timed else jax.vmap(factors.totals)(rewards)
     sound = _is_sound(graph, rates.given, q, times, answers) if executor.plain else True
 
     moves = ~target & ~(trapped if timed else factors.outflow()[1:].vanishes())
@@ -84,14 +84,6 @@ def until_stopped(
     ), sound
 
 
-def _totals(factors: Factors, reward: Number) -> Number:
-    return factors.totals(_with_sink(reward))[1:]
-
-
-def _with_sink(vector: Number) -> Number:
-    return vector.concatenate([vector.full(0, 1), vector])
-
-
 def _run(
     numbers: Numbers, structure: Any, mode: Mode, inputs: Sequence, linear: Arrays, wanted: dict
 ) -> list[Array]:
@@ -100,7 +92,7 @@ def _run(
 
     def of_set(reward: Number, answer: Number, arrays: list[Array]) -> list[Array]:
         given = {key: numbers.read(Scaled(x)) for key, x in zip(linear, arrays, strict=True)}
-        differences, _ = factors.solve_transposed(_with_sink(reward))
+        differences, _ = factors.solve_transposed(reward)
         unit = abs(rates * differences).sum(graph.by_source)
         unit = unit.where(~unit.vanishes(), 1).where(moves)
         state_units = rate_units / graph.at_source(unit)
@@ -110,8 +102,8 @@ def _run(
         elif mode == Mode.JVP:
             reward = given[Field.FORCING] * unit
             found = {
-                Field.PROBS: _totals(factors, reward) / answer.unit_of(),
-                Field.STATE: factors.solve_transposed(_with_sink(reward))[0] * state_units,
+                Field.PROBS: factors.totals(reward) / answer.unit_of(),
+                Field.STATE: factors.solve_transposed(reward)[0] * state_units,
             }
         else:
             flows = given.get(Field.STATE, rates.full(0, *graph.shape)) * state_units

@@ -96,4 +96,4 @@ def _multiplier(jet: Number) -> Number:
     if jet.shape[0] == 1:
         return jet[None]
     t, s = np.indices(jet.shape[:1] * 2)
-    return jet[s ^ t].where((s & t == t)[..., None, None, None])
+    return jet[s ^ t].where((s & t == t)[..., *[None] * len(jet.shape[1:])])

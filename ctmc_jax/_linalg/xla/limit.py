@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ctmc_jax._linalg import forcing
@@ -53,17 +54,19 @@ def limit(
         executor: From `map_rows`.
         graph: The edges.
         rates: By edge. They are legal, are 0 on loops, and have logarithms that are no masks.
-        start: `[n, batch]`, likewise.
+        start: `[n, batch]`, likewise. If it is constant its batch may be 1, as may that of `timed`.
         timed: The states in which time passes. No other is ever counted as a closed class alone.
     """
     numbers = Numbers.of(executor, rates)
     q, mass = numbers.read(rates), numbers.read(start)
     per_mass = mass.sum().reciprocal()[None]
-    mass, restarts = mass * per_mass, q.epsilon()[None, None].where(timed)
-    factors, timed = (
-        Factors.of(executor, graph, q, restarts, mass),
-        jnp.pad(timed, ((1, 0), (0, 0))),
+    # The barrier keeps XLA from folding these constants for every row.
+    mass, restarts = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (graph.size, q.shape[-1])),
+        lax.optimization_barrier((mass * per_mass, q.epsilon()[None, None].where(timed))),
     )
+    factors = Factors.of(executor, graph, q, restarts, mass)
+    timed = jnp.pad(timed, ((1, 0), (0, 0)))
     x, outflow = factors.occupancy(), factors.outflow()
     x /= x.where(timed).sum()[None]
     roots = outflow.vanishes() & ~outflow.is_zero()
@@ -91,7 +94,7 @@ def limit(
     coefficients = {Field.FORCING: rates.coefficient(), Field.START_FORCING: start.coefficient()}
     system = System(
         run=functools.partial(_run, numbers, structure),
-        shapes={**coefficients, Field.STATE: jax.ShapeDtypeStruct(timed.shape, numbers.dtype)},
+        shapes={**coefficients, Field.STATE: jax.ShapeDtypeStruct(x.shape, numbers.dtype)},
         kinds=[*coefficients, *[None] * len(arrays)],
         coefficients=lambda inputs: dict(zip(coefficients, inputs, strict=False)),
         forcing=functools.partial(forcing.of_limit, graph),
@@ -123,7 +126,7 @@ def _run(
         return [numbers.tangent((dx - x * dx.where(timed).sum()[None]) / unit)]
     reward = given[Field.STATE] / unit
     reward -= (reward * x).sum()[None].where(timed)
-    differences = dict(zip(flows, factors.solve_transposed(reward.where(~fixed)), strict=True))
+    differences = dict(zip(flows, factors.solve_transposed(reward.where(~fixed)[1:]), strict=True))
     return [numbers.tangent(flows[kind] * differences[kind]) for kind in wanted]
 
 

@@ -21,7 +21,7 @@ def stationary(
     """The fields of a `Solution`, and which rows are sound."""
     given, initial = first_axis_last((given, initial))
     valid = valid_rates(graph, given) & (valid_start(initial) if initial else True)
-    rates, timed = Rates.of(graph, given, valid), jnp.ones((graph.size, *valid.shape), bool)
+    rates, timed = Rates.of(graph, given, valid), jnp.ones((graph.size, 1), bool)
     start = kept(initial, valid[None]) if initial else Scaled(timed.astype(given.dtype))
     found = limit(executor, graph, rates.given, start, timed)
     probs, logs = value_and_log(found.occupancy)

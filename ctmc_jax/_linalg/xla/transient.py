@@ -83,7 +83,7 @@ def _run(
         d_time = jets.times(d_jumps, matrix).sum(2).sum(1)[:, None]
         d_rates = _as_edges(graph, jets.times(d_jumps, time))
         found = [
-            Scaled(_times(d, units), _times(d, values))
+            Scaled(jets.times(d, units), jets.times(d, values))
             for d, units, values in [(d_rates, rate_units, rates), (d_start, start_units, start)]
         ]
         pairs = zip(given[0], [*found, Scaled(d_time)], strict=True)
@@ -130,12 +130,6 @@ def _as_matrix(graph: Graph, rates: Number) -> Number:
 def _as_edges(graph: Graph, matrix: Number) -> Number:
     """The transpose of `_as_matrix`."""
     return matrix[:, graph.pattern.sources, graph.pattern.targets] if graph.pattern else matrix
-
-
-def _times(left: Number, right: Number) -> Number:
-    """`jets.times`, for edges too."""
-    is_matrix = len(left.shape) == 4
-    return jets.times(left, right) if is_matrix else jets.times(left[:, None], right[:, None])[:, 0]
 
 
 def _per_probs(probs: Number, early: Bool[Array, " batch"]) -> Number:

@@ -14,9 +14,14 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
 from ctmc_jax._linalg import accurate
-from ctmc_jax._linalg.executor import LONGEST_WIDE_SUM_WRITTEN_OUT, MOST_WIDE_TERMS
+from ctmc_jax._linalg.executor import (
+    LARGEST_PRODUCT_WRITTEN_OUT,
+    LONGEST_WIDE_SUM_WRITTEN_OUT,
+    MOST_WIDE_TERMS,
+)
 from ctmc_jax._linalg.scaled import Scaled
-from ctmc_jax._linalg.xla.arithmetic import Grouping, Number, power_of_two
+from ctmc_jax._linalg.xla.arithmetic import Number, power_of_two
+from ctmc_jax._linalg.xla.steps import Grouping
 
 # ln 2 in parts, the first two so short that their multiples are exact (Cody and Waite).
 _LN2_PARTS = 11 / 16, 23 / 4096, math.log(2) - 11 / 16 - 23 / 4096
@@ -32,7 +37,6 @@ class Wide(Number):
     They are never differentiated.
     """
 
-    mantissa: Array
     exponent: Array
 
     @classmethod
@@ -72,15 +76,11 @@ class Wide(Number):
         return Scaled(number.mantissa * accurate.exp(-_less_doublings(logs, exponent)), logs)
 
     def log(self) -> Array:
-        number = self.unit_of().rescaled()
-        logs = accurate.log(number.mantissa) + number.exponent * math.log(2)
-        return jnp.where(self.is_zero(), -jnp.inf, logs)
+        number = self.rescaled()
+        return accurate.log(number.mantissa) + number.exponent * math.log(2)
 
     def halved(self, times: Array) -> Self:
         return type(self)(self.mantissa, self.exponent - times)
-
-    def is_zero(self) -> Array:
-        return self.mantissa == 0
 
     def epsilon(self) -> Self:
         """Its exponent is the largest to which any other can be added exactly."""
@@ -100,20 +100,8 @@ class Wide(Number):
         lead = self.exponent.max(over, initial=_EXPONENT_OF_ZERO)
         return type(self)(self._in_units(jnp.expand_dims(lead, over)).sum(over), lead).rescaled()
 
-    def __add__(self, other: Self) -> Self:
-        return self.total([self, other])
-
     def __mul__(self, other: Self) -> Self:
         return type(self)(self.mantissa * other.mantissa, self.exponent + other.exponent)
-
-    def __truediv__(self, other: Self) -> Self:
-        return (self * other.reciprocal()).rescaled()
-
-    def __neg__(self) -> Self:
-        return type(self)(-self.mantissa, self.exponent)
-
-    def __abs__(self) -> Self:
-        return type(self)(jnp.abs(self.mantissa), self.exponent)
 
     def __matmul__(self, other: Self) -> Self:
         if (depth := other.shape[0]) <= LONGEST_WIDE_SUM_WRITTEN_OUT:
@@ -154,6 +142,8 @@ class OnePassWide(Wide):
     def sum(self, over: int | Grouping = 0) -> Self:
         if not isinstance(over, int):
             return super().sum(over)
+        if isinstance(terms := self.shape[over], int) and 0 < terms <= LARGEST_PRODUCT_WRITTEN_OUT:
+            return self.total([self[*[slice(None)] * over, k] for k in range(terms)]).rescaled()
         return lax.reduce(self, self.indicator(False, self.dtype), operator.add, [over]).rescaled()
 
 
