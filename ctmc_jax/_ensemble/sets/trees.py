@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,14 +79,16 @@ def merge_tree(
     otherwise: Callable[[Evidence], Merged],
     backend: str,
 ) -> Merged:
-    """The `ctmc` rule's result. `otherwise` gives it for a row in which a classifier may be off."""
-    if evidence.weights is None:
-        return _chain_rule(tree, evidence, backend)
+    """The `ctmc` rule's result. `otherwise` gives derivatives, and rows with a classifier off."""
 
-    def run(_: Executor, rows: Any) -> tuple[Merged, bool]:
+    def run(executor: Executor, rows: Evidence) -> tuple[Merged, bool]:
+        if executor.order:  # The kernel has no derivative of the mean, and XLA's is slower.
+            return otherwise(rows), True
+        merged = _chain_rule(tree, dataclasses.replace(rows, weights=None), backend)
+        if rows.weights is None:
+            return merged, True
         logs = Masses.of(rows.weights).logarithm()
         all_on = logs.max(-1) - logs.min(-1) < masks.RESOLUTION_OF_WEIGHTS
-        merged = _chain_rule(tree, dataclasses.replace(rows, weights=None), backend)
 
         def mended() -> Merged:
             pick = functools.partial(jax.vmap(jnp.where), all_on)
@@ -94,26 +96,22 @@ def merge_tree(
 
         return lax.cond(all_on.all(), lambda: merged, mended), True
 
-    # This map only keeps `vmap` from running both branches. Those within it make the blocks.
+    # This map hides shards and `vmap`, which would run both branches. Inner ones make the blocks.
     batch_axes = jax.tree.leaves(evidence)[0].ndim - 1
     return map_rows(run, evidence, batch_axes=batch_axes, outputs=shapes, cost=lambda: Cost(1))
 
 
 def _chain_rule(tree: Tree, evidence: Evidence, backend: str) -> Merged:
-    # The derivative by a probability of 0 is 0, as with any sets.
-    probs = evidence.probs and [jnp.where(part == 0, 0, part) for part in evidence.probs]
-    given = dataclasses.replace(evidence, probs=probs, initial=None)
-    runs = pool("mean", tree.to_runs, given, False, backend)
+    runs = pool("mean", tree.to_runs, dataclasses.replace(evidence, initial=None), False, backend)
     log_probs = runs.log_probs + math.log(tree.run_classifier.count)
     log_relevances = tree.step_classifier.sum(tree.step_run.spread(log_probs, -1), -1)
     log_masses = log_probs + tree.run_classifier.spread(log_relevances, -1)
-    is_set = lax.broadcast_to_rank(tree.run_is_set, log_masses.ndim)
     temperature = evidence.temperature
     by_run = Evidence(
-        logits=evidence.logits or [Masses(x, jnp.zeros_like(x)).logarithm() for x in probs or []],
+        logits=evidence.logits or [accurate.log(part) for part in evidence.probs or []],
         temperature=None if temperature is None else tree.run_classifier.spread(temperature, -1),
         bias=evidence.bias,
-        weights=Scaled(log=jnp.where(is_set, -jnp.inf, log_masses)),
+        weights=Scaled(log=jnp.where(tree.run_is_set[None], -jnp.inf, log_masses)),
         initial=evidence.initial,
     )
     merged = pool("mean", tree.from_runs, by_run, False, backend)
