@@ -32,7 +32,7 @@ if(CTMC_SANITIZE)
 endif()
 
 add_library(binding OBJECT ffi/handlers.cc ffi/checks.cc batch/threads.cc batch/interrupts.cc
-            sparse/fronts_analysis.cc sparse/fronts_tree.cc)
+            sparse/fronts_analysis.cc sparse/fronts_tree.cc sparse/underflow.cc)
 target_include_directories(binding SYSTEM PRIVATE "${XLA_INCLUDE_DIR}")
 target_compile_options(binding PRIVATE -ftree-vectorize)
 
@@ -42,7 +42,7 @@ set_source_files_properties(routines/float_lanes.cc PROPERTIES COMPILE_OPTIONS
 
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
-  add_library(${name} MODULE sparse/fronts_routines.cc sparse/fronts.cc sparse/iteration.cc
+  add_library(${name} MODULE sparse/routines.cc sparse/fronts.cc
               routines/wide.cc routines/wide_lanes.cc routines/double.cc routines/double_lanes.cc
               routines/float.cc routines/float_lanes.cc routines/solve.cc)
   target_compile_options(${name} PRIVATE ${ARGN})

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <csignal>
 #include <mutex>
+#include <utility>
 
 namespace ctmc {
 namespace {
@@ -23,6 +24,7 @@ void note(int number) {
 
 Interrupts::Interrupts(bool listens) : listens_(listens) {
   if (!listens_) return;
+  outer_ = std::exchange(current(), this);
   const std::scoped_lock lock(mutex);
   seen_ = signals;
   listeners++;
@@ -38,6 +40,7 @@ Interrupts::Interrupts(bool listens) : listens_(listens) {
 
 Interrupts::~Interrupts() {
   if (!listens_) return;
+  current() = outer_;
   const std::scoped_lock lock(mutex);
   Action action{};
   sigaction(SIGINT, nullptr, &action);
@@ -46,8 +49,13 @@ Interrupts::~Interrupts() {
   sigaction(SIGINT, &action, nullptr);
 }
 
-void Interrupts::poll() const {
-  if (listens_ && signals != seen_) throw Interrupted();
+const Interrupts*& Interrupts::current() {
+  thread_local const Interrupts* interrupts = nullptr;
+  return interrupts;
+}
+
+void Interrupts::poll() {
+  if (current() != nullptr && signals != current()->seen_) throw Interrupted();
 }
 
 }  // namespace ctmc

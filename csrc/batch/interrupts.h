@@ -17,12 +17,16 @@ class Interrupts {
   Interrupts& operator=(const Interrupts&) = delete;
   ~Interrupts();
 
-  // Throws `Interrupted` if the signal has come since this began to listen.
-  void poll() const;
+  // The one that this thread works under, or null. `share_rows` passes it on to other threads.
+  static const Interrupts*& current();
+
+  // Throws `Interrupted` if the signal has come since that one began to listen.
+  static void poll();
 
  private:
   bool listens_;
   unsigned seen_ = 0;
+  const Interrupts* outer_ = nullptr;
 };
 
 }  // namespace ctmc

@@ -19,23 +19,25 @@ struct Table {
 };
 
 struct Threads;
-class Interrupts;
 
 // A large chain has fronts in place of a core and steps. See fronts.py and fronts_tree.h.
+//
+// After slot 0, it has a slot for each edge, in the order of the fronts. Then each position has one
+// for its rate to the sink, and then one for that from the sink.
 struct FrontPlan {
-  Table first_pivot, first_link;  // of each front, and then how many there are
-  Table parent;                   // an earlier front, or −1
-  Table neighbour, place;         // of each link: its position, and its index in the parent
-  Index slots = 0;
-  bool interruptible = false;
+  Table first_pivot, first_link, first_edge;  // of each front, and then how many there are
+  Table parent;                               // an earlier front, or −1
+  Table neighbour, place;  // of each link: its position, and its index in the parent
+  Table row, column;       // of each edge's slot, in its front
+  Index slots = 0, factors = 0;
   const Threads* threads = nullptr;
-  const Interrupts* interrupts = nullptr;
 
   Index pivots(Index front) const { return first_pivot[front + 1] - first_pivot[front]; }
   Index border(Index front) const { return first_link[front + 1] - first_link[front]; }
 };
 
 // Whether a large chain is iterated before its fronts are tried, and how far. See iteration.h.
+// For a transient, the steps are those of a strict run. See stages.h.
 struct IterationPlan {
   Index most_steps = 0;    // in each solve
   double tolerance = 0;    // the relative error to prove
@@ -141,7 +143,8 @@ struct Job {
   bool by_lanes = false;   // whether the lanes hold rows, or else consecutive entries of one row
   bool long_sums = false;  // whether float32 would lose too much to rounding
   bool timed = false;      // whether the time to the targets is wanted, or else the chance of each
-  Index answers = 1;       // for each state: one for each set of targets, or for each time
+  bool interruptible = false;  // whether Ctrl-C should stop it
+  Index answers = 1;           // for each state: one for each set of targets, or for each time
   Index rows = 0;
   ChainPlan chain;
   EnsemblePlan ensemble;
@@ -171,6 +174,5 @@ struct Threads {
 // Each runs a job that has passed its check in checks.h, and says whether there was the memory.
 bool solve_batch(const Job& job, const Threads& threads);
 bool solve_by_fronts(const Job& job, const Threads& threads);
-bool solve_by_iteration(const Job& job, const Threads& threads, std::vector<char>& unproved);
 
 }  // namespace ctmc

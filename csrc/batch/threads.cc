@@ -6,6 +6,7 @@
 #include <memory>
 #include <new>
 #include <thread>
+#include <utility>
 
 #include "batch/interrupts.h"
 
@@ -67,10 +68,11 @@ bool share_rows(const Threads& threads, Index rows, Index block, Index row_cost,
   const Index count = std::max<Index>(1, std::min({threads.count, blocks, worthwhile}));
   const Index size = block * std::clamp<Index>(blocks / (16 * count), 1, kMostBlocks);
   const auto progress = std::make_shared<Progress>();
-  const auto take_part = [progress, size, rows, &work] {
+  const auto take_part = [progress, size, rows, &work, interrupts = Interrupts::current()] {
     progress->working++;
     if (Chunks chunks(progress->taken, size, rows); chunks.next()) {
       const FlushToZero flush;
+      const Interrupts* const own = std::exchange(Interrupts::current(), interrupts);
       try {
         work(chunks);
       } catch (const std::bad_alloc&) {
@@ -78,6 +80,7 @@ bool share_rows(const Threads& threads, Index rows, Index block, Index row_cost,
       } catch (const Interrupted&) {
         progress->give_up(rows);
       }
+      Interrupts::current() = own;
     }
     progress->working--;
   };
@@ -91,6 +94,7 @@ bool share_rows(const Threads& threads, Index rows, Index block, Index row_cost,
       std::this_thread::sleep_for(std::chrono::microseconds(50));
     }
   }
+  if (progress->failed) Interrupts::poll();
   return !progress->failed;
 }
 

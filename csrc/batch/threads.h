@@ -29,7 +29,7 @@ class Chunks {
 
 // Calls `work` on each thread that gets a chunk, to solve that one and those it takes after it.
 // Chunks are multiples of `block` rows, and a row costs about `row_cost` multiplications. Returns
-// when all are solved, with whether there was the memory and nothing was `Interrupted`.
+// when all are solved, with whether there was the memory, unless it throws `Interrupted`.
 bool share_rows(const Threads& threads, Index rows, Index block, Index row_cost,
                 const std::function<void(Chunks&)>& work);
 

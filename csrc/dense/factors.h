@@ -106,7 +106,7 @@ class Factors {
   void differences(const Number* earned, Number* d) const {
     d[0] = Number{};
     extend_differences<Number>({d, plan_.stride}, core_.from(1, 0), earned + 1, 1, plan_.core,
-                               kWidth);
+                               kWidth, kMultiply);
     backwards([&](const Step& step) CTMC_LAMBDA {
       for (Index i = 0; i < step.links; i++) {
         const std::int32_t* detour = step.detour + i * step.links;

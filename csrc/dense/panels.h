@@ -115,13 +115,13 @@ class Panels {
 //
 // h itself is vast where the chain mixes slowly, and would lose the differences to rounding. The
 // rows of `jumps` and the entries of `earned` start at `low`. States go `width` at a time.
-template <class Number>
+template <class Number, class Multiply>
 void extend_differences(Matrix<Number> d, Matrix<Number> jumps, const Number* earned, Index low,
-                        Index high, Index width) {
+                        Index high, Index width, Multiply multiply) {
   for (; low < high; low += width, earned += width, jumps = jumps.from(width, 0)) {
     const Index count = std::min(width, high - low);
     for (Index r = 0; r < count; r++) fill(d[low + r], low + r, -earned[r]);
-    add_product(d.from(low, 0), jumps, d, count, low, low);
+    multiply(d.from(low, 0), jumps, d, count, low, low);
     for (Index r = 0, k = low; r < count; r++, k++) {
       for (Index j = low; j < k; j++) add_scaled(d[k], k, jumps[r][j], d[j]);
       for (Index i = low; i < k; i++) d[k][i] -= dot(jumps[r], d[i], low);

@@ -134,23 +134,32 @@ ChainPlan read_fronts(TableReader& reader) {
   fronts.parent = reader.next(count, -1, count);
   fronts.neighbour = reader.next(last(fronts.first_link), 0, states + 1);
   fronts.place = reader.next(last(fronts.first_link), 0, states + 1);
-  fronts.slots = 1;
+  plan.position = reader.next(states, 1, states + 1);
+  plan.edge_source = reader.next(1, states + 1);
+  const Index edges = plan.edge_source.size;
+  plan.edge_target = reader.next(edges, 1, states + 1);
+  plan.edge_slot = reader.next(edges, 0, edges + 1);
+  fronts.slots = 1 + edges + 2 * plan.positions();
+  fronts.row = reader.next(count == 0 ? 0 : edges, 0, kLargestCore);
+  fronts.column = reader.next(fronts.row.size, 0, kLargestCore);
+  fronts.first_edge = reader.next(count + 1, 0, fronts.row.size + 1);
   for (Index f = 0; f < count; f++) {
     const Index parent = fronts.parent[f], size = fronts.border(f) + fronts.pivots(f);
     require(parent < f && size <= states + 1 && size <= kLargestCore, "a front is out of place");
     const Index room = parent < 0 ? 1 : fronts.border(parent) + fronts.pivots(parent);
     const std::int32_t* place = fronts.place.data + fronts.first_link[f];
     require(*std::max_element(place, place + fronts.border(f)) < room, "a front passes its parent");
-    fronts.slots += fronts.pivots(f) * (size + fronts.border(f));
+    Index farthest = 0;
+    for (Index e = fronts.first_edge[f]; e < fronts.first_edge[f + 1]; e++) {
+      farthest = std::max({farthest, fronts.row[e], fronts.column[e]});
+    }
+    require(farthest < size && fronts.first_edge[f] <= fronts.first_edge[f + 1],
+            "an edge is outside its front");
+    fronts.factors += fronts.pivots(f) * (size + fronts.border(f));
   }
-  plan.position = reader.next(states, 1, states + 1);
-  plan.edge_slot = reader.next(0, plan.slots());
-  plan.edge_source = reader.next(plan.edge_slot.size, 1, states + 1);
-  plan.edge_target = reader.next(plan.edge_slot.size, 1, states + 1);
-  const Table settings = reader.next(3, 0, INT32_MAX);
-  fronts.interruptible = settings[0] != 0;
-  plan.iteration.most_steps = settings[1];
-  plan.iteration.tolerance = std::exp2(static_cast<double>(settings[2]) / -1024);
+  const Table settings = reader.next(2, 0, INT32_MAX);
+  plan.iteration.most_steps = settings[0];
+  plan.iteration.tolerance = std::exp2(static_cast<double>(settings[1]) / -1024);
   return plan;
 }
 

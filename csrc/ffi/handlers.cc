@@ -54,10 +54,11 @@ std::vector<Array> arrays_of(ffi::RemainingArgs operands, ffi::RemainingRets res
 
 template <auto ReadJob, auto Solve>
 ffi::Error handle(ffi::ThreadPool pool, ffi::BufferR1<ffi::S32> plan, ffi::RemainingArgs operands,
-                  ffi::RemainingRets results, std::int64_t mode, Roles roles) {
+                  ffi::RemainingRets results, std::int64_t mode, Roles roles, bool interruptible) {
   try {
     const Table tables{plan.typed_data(), static_cast<Index>(plan.element_count())};
-    const Job job = ReadJob(tables, mode, arrays_of(operands, results, roles));
+    Job job = ReadJob(tables, mode, arrays_of(operands, results, roles));
+    job.interruptible = interruptible;
     const Threads threads{pool.num_threads(),
                           [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
     if (Solve(job, threads)) return ffi::Error::Success();
@@ -77,7 +78,8 @@ auto binding() {
       .RemainingArgs()
       .RemainingRets()
       .Attr<std::int64_t>("mode")
-      .Attr<Roles>("roles");
+      .Attr<Roles>("roles")
+      .Attr<bool>("interruptible");
 }
 
 constexpr auto kChain = handle<chain_job, solve_batch>;
@@ -94,7 +96,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_ensemble, ctmc::kEnsemble, ctmc::binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(ctmc_fronts, ctmc::kFronts, ctmc::binding());
 
 // library.py uses the kernel only if this is its `_VERSION`.
-extern "C" int ctmc_version() { return 3; }
+extern "C" int ctmc_version() { return 4; }
 
 // How many of portable, AVX2 and AVX-512, in that order, this processor can run.
 extern "C" int ctmc_instruction_sets() {

@@ -18,12 +18,13 @@ import numpy as np
 
 import ctmc_jax as cj
 from ctmc_jax._ensemble.rules import RULES
-from ctmc_jax._linalg import library, rows
-from ctmc_jax._linalg.native import chains
+from ctmc_jax._linalg import library, rows, transient
+from ctmc_jax._linalg.native import chains, fronts
 
 TYPES = "float32", "float64", "bool", "int32"  # in the order of `Type` in job.h
 COVERAGE = cj.Coverage([[0, 1, 2, 3], [2, 3, 4], [4, 5, 0], [5, 6]])
-FEWEST_FOR_FRONTS = 50
+FEWEST_FOR_FRONTS = 30
+ITERATED = 36  # the states of the chain that is iterated, and whose transients stay sparse
 
 
 def solves() -> Iterator[tuple[Callable, tuple[int, ...]]]:
@@ -33,7 +34,7 @@ def solves() -> Iterator[tuple[Callable, tuple[int, ...]]]:
         yield lambda x, f=merge: f(logits=x, weights=x[:4], temperature=x[:4]).probs, (12,)
         yield lambda x, f=merge: f(probs=x, bias=x, covered=x > 0).log_probs, (12,)
     yield from of_chain(lambda x: x, (5, 5), 5)
-    for side in 4, 8:  # a grid that is solved in steps, and one that has fronts
+    for side in 4, 6, 8:  # grids that are solved in steps, by iteration, and by fronts
         states = np.arange(side**2).reshape(side, side)
         ends = np.append(states[:-1], states[:, :-1]), np.append(states[1:], states[:, 1:])
         edges = functools.partial(cj.EdgeList, np.append(*ends), np.append(*ends[::-1]))
@@ -46,7 +47,7 @@ def of_chain(chain: Callable, shape: tuple[int, ...], size: int) -> Iterator[tup
     yield lambda x: cj.stationary(log_rates=chain(x)).log_probs, shape
     yield lambda x: cj.hitting_times(chain(x), targets=0).times, shape
     yield lambda x: cj.absorption_probabilities(chain(x), targets=[0, 3]).probs, shape
-    yield lambda x: cj.transient(chain(x), initial=start, times=x.ravel()[:2]).probs, shape
+    yield lambda x: cj.transient(chain(x), initial=start, times=x.ravel()[:2]).log_probs, shape
 
 
 def derivatives(solve: Callable) -> list[Callable]:
@@ -58,7 +59,7 @@ def saving(folder: Path, target: str, results: Sequence[Any]) -> Callable:
     """Stands in for `jax.ffi.ffi_call`."""
     routine = [library.target(name) for name in library._ROUTINES].index(target)
 
-    def call(plan: np.ndarray, *operands: Any, mode: int, roles: np.ndarray) -> list:
+    def call(plan: np.ndarray, *operands: Any, mode: int, roles: np.ndarray, **_: Any) -> list:
         arrays = [*operands, *results]
         described = [
             [*role, i >= len(operands), TYPES.index(x.dtype.name), math.prod(x.shape[1:])]
@@ -82,6 +83,9 @@ def main(folder: Path) -> None:
         mock.patch.object(jax.ffi, "ffi_call", functools.partial(saving, folder)),
         mock.patch.object(rows, "map_blocks", side_effect=OnXlaError),
         mock.patch.object(chains, "MOST_STATES_WITHOUT_FRONTS", FEWEST_FOR_FRONTS),
+        mock.patch.object(fronts, "LEAST_STEPS_TO_ITERATE", 0),
+        mock.patch.object(fronts.Tree, "steps", lambda x, _: 400 * (len(x.position) == ITERATED)),
+        mock.patch.object(transient, "transient_is_dense", lambda states, *_: states != ITERATED),
     ):
         for solve, shape in solves():
             with contextlib.suppress(OnXlaError):

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "batch/batch.h"
+#include "batch/interrupts.h"
 #include "routines/routine.h"
 
 namespace ctmc {
@@ -57,6 +58,7 @@ bool solve_rows(const Job& job, const Threads& threads) {
     Precision<AnyRoutine, Double, decltype(wide)> doubles(job, scratch, &wide);
     Precision<AnyRoutine, Float, decltype(doubles)> floats(job, scratch, &doubles);
     do {
+      Interrupts::poll();
       for (Index row = chunks.begin(), end = chunks.end(); row < end; row++) {
         if (skips_plain) {
           wide.add(row);
@@ -76,6 +78,8 @@ bool solve_rows(const Job& job, const Threads& threads) {
 }  // namespace
 
 bool solve_batch(const Job& job, const Threads& threads) {
+  // Listening takes four system calls, which a short job would notice.
+  const Interrupts interrupts(job.interruptible && job.rows > (Index{1} << 24) / row_cost(job));
   return job.by_lanes ? solve_rows<Lanes<float>, Lanes<double>>(job, threads)
                       : solve_rows<float, double>(job, threads);
 }

@@ -5,11 +5,13 @@
 // a small entry counts as much as a large one.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <random>
 
 #include "batch/interrupts.h"
-#include "sparse/sliced.h"
+#include "sparse/elimination.h"
 
 namespace ctmc {
 
@@ -160,7 +162,7 @@ class FixedPoint {
     const double goal = std::max(kGain * kGain * least, 1.0 / 64);
     Index steps = 2;
     for (; steps < most_steps && least > goal; steps += 2) {
-      plan_.fronts.interrupts->poll();
+      Interrupts::poll();
       const double before = std::exchange(rho, inner(shadow, r));
       assign(p.data(), 0, size_, [&, beta = rho / before * alpha / omega](auto at) {
         return at(r.data()) + beta * (at(p.data()) - omega * at(v.data()));

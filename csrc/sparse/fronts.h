@@ -1,73 +1,71 @@
-// The elimination of factors.h for one large sparse chain, a front at a time.
+// An `Elimination` a front at a time.
 //
 // A front gathers its pivots' rates and what its children have rerouted into a dense matrix,
 // eliminates the pivots by matrix products, and leaves the rest to its parent. Each sum is taken in
 // the plan's order, so no result depends on the threads. panels.h has the formulas.
+//
+// Even where a chain's probabilities span thousands of orders of magnitude, those of a small front
+// span few. So each front does each job in doubles, scaled by a power of two of its own, and again
+// in wide numbers only if a result has left their range.
 #pragma once
 
-#include "dense/factors.h"
+#include "sparse/elimination.h"
 #include "sparse/fronts_tree.h"
+#include "sparse/square.h"
 
 namespace ctmc {
 
 // `add_product`. Wide numbers are scaled into doubles for it.
 void add_large_product(Matrix<double> c, Matrix<double> a, Matrix<double> b, Index rows,
                        Index depth, Index columns);
-void add_large_product(Matrix<Wide<double>> c, Matrix<Wide<double>> a, Matrix<Wide<double>> b,
-                       Index rows, Index depth, Index columns);
+void add_large_product(Matrix<Exact> c, Matrix<Exact> a, Matrix<Exact> b, Index rows, Index depth,
+                       Index columns);
 
-// Compiled once, in fronts.cc, for double and for wide numbers.
-template <class Number>
-class Fronts {
+// The four solves for a vector in factors.h.
+enum class Sweep : std::uint8_t { kTriangular, kTransposed, kPropagate, kPropagateTransposed };
+
+class Fronts final : public Elimination {
  public:
-  Fronts(const ChainPlan& plan, Scratch& scratch);
+  // If it `may_underflow`, the factors are all doubles.
+  Fronts(const ChainPlan& plan, Scratch& scratch, bool may_underflow = false);
 
-  Number* const slots;
-  Number* const holding;
-  bool* const root;
+  void eliminate() override;
+  void solve_triangular(Exact* x) override;
+  void solve_transposed(Exact* reward) override { sweep(Sweep::kTransposed, reward); }
+  void propagate(Exact* h) override { sweep(Sweep::kPropagate, h); }
+  void propagate_transposed(Exact* mass) override { sweep(Sweep::kPropagateTransposed, mass); }
+  void differences(const Exact* earned, Exact* d) override;
+  void reroute(const Exact* flows, Exact* inflow) override;
 
-  Index to_sink(Index k) const {
-    const Front& front = tree_.fronts[tree_.front_of[k]];
-    return front.slot + (k - front.first) * front.size();
-  }
-  Index from_sink(Index k) const {
-    const Front& front = tree_.fronts[tree_.front_of[k]];
-    return front.slot + front.pivots * front.size() + (k - front.first);
-  }
-
-  // As in `Factors`.
-  void eliminate();
-  void solve_triangular(Number* x) const;
-  void solve_transposed(Number* reward) const;
-  void propagate(Number* h) const;
-  void propagate_transposed(Number* mass) const;
-  void differences(const Number* earned, Number* d) const;
-  void reroute(Number* flows, Number* inflow) const;
-
-  // A rare root spoils a derivative by a rate only as far as that rate is small. So if none is
-  // tiny, doubles have the digits to spare, and a second elimination is saved.
-  static bool any_root_serves(const ChainPlan& plan, const Number* rates);
+  void sweep(Sweep sweep, Exact* x);
+  // For factors that are all doubles.
+  void sweep(Sweep sweep, double* x);
 
  private:
-  class Square;
-
-  // The two parts of a front's slots in `store`.
-  static Matrix<Number> rows(const Front& front, Number* store) {
-    return {store + front.slot, front.size()};
-  }
-  static Matrix<Number> inward(const Front& front, Number* store) {
-    return {store + front.slot + front.pivots * front.size(), front.pivots};
-  }
+  // Whether the chain restarts at the rate ε. See chain.h.
+  bool has_restarts() const;
+  void eliminate(bool with_restarts);
 
   template <class Body>
-  void climb(Number* store, Body body) const;
-  static void keep(const Front& front, Matrix<Number> square, Number* store);
+  void each_entry(const Front& front, const Exact* values, bool with_restarts, Body body) const;
+  template <class Body>
+  void climb(const Exact* values, bool with_restarts, bool are_rates, Body body) const;
+  template <class Body>
+  void in_sweep_order(Sweep sweep, Body body) const;
+  template <class Number>
   void multiply(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index height, Index depth,
                 Index width) const;
-  Number* gather(const Front& front, const Number* x) const;
+
+  bool is_plain(const Front& front) const { return !wide_[front.index]; }
+  // A front's factors. Doubles are widened into the `room`, if need be.
+  template <class Number>
+  Number* factors(const Front& front, Memory& room) const;
 
   const FrontTree tree_;
-  Number* const local_;  // a vector's entries in one front
+  const bool may_underflow_;
+  double *const plain_, *const plain_holding_;
+  std::vector<Memory> wide_;  // the factors of each front that doubles cannot hold
+  bool with_restarts_ = false;
 };
 
 }  // namespace ctmc

@@ -21,18 +21,16 @@ Index work_of(const Front& front) {
 
 }  // namespace
 
-FrontTree::FrontTree(const FrontPlan& plan)
-    : front_of(1), threads_(*plan.threads), interrupts_(*plan.interrupts) {
+FrontTree::FrontTree(const FrontPlan& plan) : threads_(*plan.threads) {
   const Index count = plan.parent.size;
   fronts.reserve(count);
-  for (Index f = 0, slot = 1; f < count; f++) {
+  for (Index f = 0, factor = 0; f < count; f++) {
     const Index link = plan.first_link[f];
     Front& front = fronts.emplace_back(Front{f, plan.parent[f], plan.border(f), plan.pivots(f),
-                                             plan.first_pivot[f] + 1, slot,
+                                             plan.first_pivot[f] + 1, factor,
                                              plan.neighbour.data + link, plan.place.data + link});
     if (front.parent >= 0) front.sibling = std::exchange(fronts[front.parent].child, f);
-    front_of.insert(front_of.end(), front.pivots, f);
-    slot += front.slots();
+    factor += front.factors();
   }
 
   Index total = 0;
@@ -85,7 +83,7 @@ void FrontTree::share(Index count, Index cost, const std::function<void(Index)>&
   const auto work = [&](Chunks& chunks) {
     do {
       for (Index i = chunks.begin(); i < chunks.end(); i++) {
-        interrupts_.poll();
+        Interrupts::poll();
         body(i);
       }
     } while (chunks.next());

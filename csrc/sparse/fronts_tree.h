@@ -10,18 +10,18 @@ namespace ctmc {
 
 // A dense matrix over a border of states that stay, and then the pivots that it eliminates.
 //
-// Its slots are the pivots' rows, and then the border's rates into the pivots.
+// Its factors are the pivots' rows, and then the border's rates into the pivots.
 struct Front {
   Index index, parent;
   Index border, pivots;
   Index first;                    // the position of the first pivot
-  Index slot;                     // the first
+  Index factor;                   // the first
   const std::int32_t* neighbour;  // the position of each state of the border, the sink first
   const std::int32_t* place;      // its index in the parent's matrix
   Index child = -1, sibling = -1;
 
   Index size() const { return border + pivots; }
-  Index slots() const { return pivots * (size() + border); }
+  Index factors() const { return pivots * (size() + border); }
   // About how many multiplications eliminate it.
   Index cost() const { return pivots * size() * (size() + 2 * border) / 3; }
 };
@@ -32,8 +32,6 @@ class FrontTree {
 
   // Each after its parent.
   std::vector<Front> fronts;
-  // For each position, the front that eliminates it.
-  std::vector<Index> front_of;
 
   // Calls `body` for each front after its children, or before them, on any thread.
   void upwards(const std::function<void(const Front&)>& body) const;
@@ -54,7 +52,6 @@ class FrontTree {
   void share(Index count, Index cost, const std::function<void(Index)>& body) const;
 
   const Threads& threads_;
-  const Interrupts& interrupts_;
   std::vector<Wave> waves_;
 };
 

@@ -1,40 +1,26 @@
-// The interface of factors.h by iteration, for a chain whose factors would be too large.
+// An `Elimination` by iteration, for a chain whose factors would be too large.
 //
 // Nothing is eliminated. Each closed class has a root, and the sweeps solve the whole system on the
-// jump chain, with the roots held fixed. Edge e has the slot e + 1, and the sink has none.
+// jump chain, with the roots held fixed. The sink's slots are not read.
 #pragma once
 
 #include <optional>
 
-#include "batch/scratch.h"
 #include "dense/edges.h"
 #include "sparse/fixed_point.h"
 
 namespace ctmc {
 
-class Iteration {
-  using Number = Wide<double>;
+class Iteration final : public Elimination {
+  using Number = Exact;
 
  public:
   Iteration(const ChainPlan& plan, Scratch& scratch)
-      : slots(scratch.array<Number>(plan.slots())),
-        holding(scratch.array<Number>(plan.positions())),
-        root(scratch.array<bool>(plan.positions())),
-        plan_(plan),
-        size_(plan.positions()),
-        proved_(*plan.iteration.proved) {}
+      : Elimination(plan, scratch), proved_(*plan.iteration.proved) {}
 
-  Number* const slots;
-  Number* const holding;
-  bool* const root;
-
-  static Index to_sink(Index /*k*/) { return 0; }
-  static Index from_sink(Index /*k*/) { return 0; }
-  static bool any_root_serves(const ChainPlan& /*plan*/, const Number* /*rates*/) { return true; }
-
-  void eliminate() {
+  void eliminate() override {
     std::vector<Index> degree(size_);
-    fill(holding, size_);
+    std::fill_n(holding, size_, Number{});
     each_jump([&](Index source, Index /*target*/, Index slot) {
       holding[source] += slots[slot];
       degree[source]++;
@@ -50,8 +36,8 @@ class Iteration {
     backwards_.reset();
   }
 
-  // From each state's inflow to its occupancy. With mass in the sink, it is the stationary one.
-  void solve_triangular(Number* x) const {
+  // From each state's inflow to its occupancy.
+  void solve_triangular(Number* x) override {
     const FixedPoint& flows = system(forwards_, true);
     if (is_zero(x[0])) {
       for (Index k = 0; k < size_; k++) x[k] = where(!root[k], x[k]);
@@ -67,23 +53,24 @@ class Iteration {
   }
 
   // From rates of reward to all that each state earns.
-  void solve_transposed(Number* reward) const {
+  void solve_transposed(Number* reward) override {
     for (Index k = 0; k < size_; k++) reward[k] *= holding[k];
     solve(system(backwards_, false), reward, Vector(size_));
   }
 
-  static void propagate(Number* h) { h[0] = Number{}; }
-  static void propagate_transposed(Number* mass) { mass[0] = Number{}; }
+  void propagate(Number* h) override { h[0] = Number{}; }
+  void propagate_transposed(Number* mass) override { mass[0] = Number{}; }
 
-  void differences(const Number* h, Number* d) const {
+  void differences(const Number* h, Number* d) override {
+    std::fill_n(d + from_sink(0), size_, Number{});
     each_edge(plan_, [&](Index /*e*/, Index source, Index target, Index slot) {
       d[slot] = h[target] - h[source];
     });
     d[0] = Number{};
   }
 
-  void reroute(const Number* flows, Number* inflow) const {
-    fill(inflow, size_);
+  void reroute(const Number* flows, Number* inflow) override {
+    std::fill_n(inflow, size_, Number{});
     each_edge(plan_, [&](Index /*e*/, Index source, Index target, Index slot) {
       if (slot == 0) return;
       inflow[target] += flows[slot];
@@ -177,13 +164,11 @@ class Iteration {
     }
   }
 
-  const ChainPlan& plan_;
-  const Index size_;
   bool& proved_;
   Vector jumps_;  // by slot
   Index roundings_ = 0;
   std::vector<bool> closed_;
-  mutable std::optional<FixedPoint> forwards_, backwards_;  // built when first needed
+  std::optional<FixedPoint> forwards_, backwards_;  // built when first needed
 };
 
 }  // namespace ctmc

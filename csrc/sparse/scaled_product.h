@@ -15,20 +15,20 @@ class ScaledProduct {
   using Number = Wide<double>;
 
  public:
-  // As `add_product`. `in_blocks(rows, cost of one, body)` calls `body(top, bottom)` for them all.
-  template <class InBlocks>
+  // As `add_product`.
   static void add(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index rows, Index depth,
-                  Index columns, InBlocks in_blocks) {
+                  Index columns) {
     for (Index k = 0, deep = 0; k < depth; k += deep) {
       const Matrix<Number> left = a.from(0, k), right = b.from(k, 0);
       ScaledProduct product(rows, columns);
       deep = std::min(k == 0 ? depth : std::max(deep, 2 * kLeastDepth), depth - k);
       while (deep >= kLeastDepth && !product.fits(left, right, deep)) deep = (deep + 1) / 2;
-      if (deep >= kLeastDepth) product.scale_right(right, deep);
-      in_blocks(rows, deep * columns, [&](Index top, Index bottom) {
-        if (deep >= kLeastDepth) return product.add_rows(c, left, deep, top, bottom);
-        add_product(c.from(top, 0), left.from(top, 0), right, bottom - top, deep, columns);
-      });
+      if (deep < kLeastDepth) {
+        add_product(c, left, right, rows, deep, columns);
+      } else {
+        product.scale_right(right, deep);
+        product.add_rows(c, left, deep);
+      }
     }
   }
 
@@ -77,11 +77,11 @@ class ScaledProduct {
     }
   }
 
-  void add_rows(Matrix<Number> c, Matrix<Number> a, Index depth, Index top, Index bottom) {
-    std::vector<double> memory(std::min(kRowsAtOnce, bottom - top) * (depth + columns_));
+  void add_rows(Matrix<Number> c, Matrix<Number> a, Index depth) {
+    std::vector<double> memory(std::min(kRowsAtOnce, rows_) * (depth + columns_));
     const Matrix<double> left{memory.data(), depth + columns_}, sums = left.from(0, depth);
-    for (; top < bottom; top += kRowsAtOnce) {
-      const Index count = std::min(kRowsAtOnce, bottom - top);
+    for (Index top = 0; top < rows_; top += kRowsAtOnce) {
+      const Index count = std::min(kRowsAtOnce, rows_ - top);
       for (Index r = 0; r < count; r++) {
         const Pack<double> shift = packed(row_shift_[top + r]);
         assign(left[r], 0, depth,

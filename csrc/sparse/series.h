@@ -21,8 +21,6 @@
 
 namespace ctmc {
 
-using Exact = Wide<double>;
-
 // The nearest number, which as a double may be infinite.
 template <class Number = double>
 Number nearest(Exact x) {
@@ -59,7 +57,7 @@ class Series {
   bool can_be_stiff() const { return plan_.fronts.parent.size > 0; }
   // About how many terms of uniformisation take as long as a stiff stage.
   double stiff_cost() const {
-    return 2.0 * kStiffTerms * static_cast<double>(plan_.slots()) /
+    return 2.0 * kStiffTerms * static_cast<double>(plan_.fronts.factors) /
            static_cast<double>(plan_.edges() + 2 * size_);
   }
   Index terms() const { return terms_; }
@@ -92,12 +90,13 @@ class Series {
       while (terms_ > 3 && nearest(last[terms_ - 1]) < 1e-295) terms_--;
       return;
     }
-    if (!fronts_) fronts_.emplace(plan_, scratch_);
-    Number* slots = fronts_->slots;
-    std::fill_n(slots, plan_.slots(), Number{});
-    for (Index e = 0; e < plan_.edges(); e++)
-      slots[plan_.edge_slot[e]] += multiplied(rates_[e], gamma_);
-    for (Index k = 1; k < size_; k++) slots[fronts_->to_sink(k)] = one<Number>();
+    if (!fronts_) fronts_.emplace(plan_, scratch_, /*may_underflow=*/kPlain<Number>);
+    Exact* slots = fronts_->slots;
+    std::fill_n(slots, plan_.slots(), Exact{});
+    for (Index e = 0; e < plan_.edges(); e++) {
+      slots[plan_.edge_slot[e]] = exact(multiplied(rates_[e], gamma_));
+    }
+    std::fill_n(slots + fronts_->to_sink(1), size_ - 1, one<Exact>());
     fronts_->eliminate();
   }
 
@@ -143,7 +142,7 @@ class Series {
   }
 
   // next = v M
-  void step(const Number* v, Number* next) const { apply(false, v, next); }
+  void step(const Number* v, Number* next) { apply(false, v, next); }
 
   // The tangent of `step`, given its two ends. In a stiff stage, dM = 2γ R dQ R.
   void jvp(const Number* v, const Number* next, Number* d_v, Number* d_next) {
@@ -218,13 +217,13 @@ class Series {
     return to;
   }
 
-  void apply(bool transposed, const Number* v, Number* next) const {
-    plan_.fronts.interrupts->poll();
+  void apply(bool transposed, const Number* v, Number* next) {
+    Interrupts::poll();
     if (stiff_ && fronts_) {
       std::fill_n(next, size_, Number{});
       add(next, v, 2);
-      transposed ? fronts_->solve_transposed(next) : fronts_->propagate_transposed(next);
-      transposed ? fronts_->propagate(next) : fronts_->solve_triangular(next);
+      fronts_->sweep(transposed ? Sweep::kTransposed : Sweep::kPropagateTransposed, next);
+      fronts_->sweep(transposed ? Sweep::kPropagate : Sweep::kTriangular, next);
       return add(next, v, -1);
     }
     multiply(transposed ? backwards_ : forwards_, v, next);
@@ -266,7 +265,7 @@ class Series {
   Scratch& scratch_;
   const Index size_;
   const bool transposes_;
-  std::optional<Fronts<Number>> fronts_;       // from the first stiff stage on
+  std::optional<Fronts> fronts_;               // from the first stiff stage on
   SlicedMatrix<Number> forwards_, backwards_;  // Mᵀ and M of uniformisation
   SlicedMatrix<Number> d_forwards_;            // dQᵀ
   Numbers rates_, work_, masses_;

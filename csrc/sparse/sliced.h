@@ -9,8 +9,6 @@
 
 namespace ctmc {
 
-using Vector = std::vector<double>;
-
 template <class Number>
 class SlicedMatrix {
  public:

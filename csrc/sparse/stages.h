@@ -88,7 +88,8 @@ class Stages {
     for (Index tries = 0; in_reach && tries < kMostTries && !waiting.empty(); tries++) {
       const bool early = now < uniform_until;
       const bool stiff = !early && std::min(length, last - now) > shortest_stiff;
-      if (!stiff) length = std::min(early ? uniform_until - now : shortest_stiff, longest);
+      const double between = std::max(shortest_stiff, strict_ ? now / 2 : 0);
+      if (!stiff) length = std::min(early ? uniform_until - now : between, longest);
       length = std::min(length, last - now);
       if (!early && (steps -= stiff ? kLeastStiff + cost : jumps(length)) < 0) break;
       const auto falls_later = [&](Index t) { return times_[t] - now > length; };

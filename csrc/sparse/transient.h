@@ -42,12 +42,14 @@ class Transient {
     blank(kLogProbs, missed_logs_);
   }
 
+  bool good() const { return rows_.good; }
+
  private:
   // Doubles are accurate down to this probability.
   static constexpr double kLeastPlain = 1e-280;
   // Wide numbers take a step for each jump, and one for each edge on the way to the farthest state.
   // Unless the run is strict, those steps times the states and edges may be this many at most.
-  static constexpr double kMostWideWork = 2e9;
+  static constexpr double kMostWideWork = 3e8;
 
   TransientArrays arrays(bool needed) {
     const auto array = [&](Index size) { return scratch_.array<Exact>(needed ? size : 0); };

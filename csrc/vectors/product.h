@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "batch/interrupts.h"
 #include "vectors/packs.h"
 
 namespace ctmc {
@@ -65,6 +66,7 @@ void add_product(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Index row
   constexpr Index size = kPackSize<Number>, most = 64;
   constexpr int packs = !kPlain<Number> ? 1 : kRegisters / 8;
   for (Index k = 0; k < depth; k += most) {
+    if (size > 1 && rows * columns > most * most) Interrupts::poll();
     const Index deep = std::min(most, depth - k);
     Index j = 0;
     for (; j + packs * size <= columns; j += packs * size) {

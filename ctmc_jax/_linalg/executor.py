@@ -25,6 +25,9 @@ LEAST_STEPS_TO_ITERATE = 2000
 # Before the fronts of a far larger chain are planned, it is contracted to this many states. That
 # shows in a second if it is far past the limit.
 CONTRACTED_STATES = 40_000
+# A graph whose states have this many neighbours in all takes about a second to order, so that is
+# done in a process that Ctrl-C can end.
+LEAST_LINKS_ORDERED_APART = 600_000
 # Of chains with more edges than this, only the last few compiled programs are kept.
 MOST_EDGES_KEPT, LARGE_PROGRAMS_KEPT = 20_000, 8
 # The kernel puts one row in each lane of a vector while a block of rows fits the cache, which is

@@ -1,6 +1,7 @@
 """Calls a routine of the kernel, as a `System`."""
 
 import dataclasses
+import signal
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -105,4 +106,6 @@ def kernel(
     described = [(role.field.value, False, role.first) for role in roles[0]]
     described += [(role.field.value, mode != Mode.VALUE, role.first) for role in roles[1]]
     attributes = {"mode": np.int64(mode), "roles": np.array(described, np.int64).ravel()}
+    # A program with a handler of its own means to go on after Ctrl-C.
+    attributes["interruptible"] = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     return list(jax.ffi.ffi_call(library.target(name), results)(plan, *operands, **attributes))

@@ -6,16 +6,19 @@ ordered likewise. Each cut becomes a front, whose *border* is the later states t
 
 import ctypes
 import functools
-import importlib.util
 import math
-import signal
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ctmc_jax._linalg.executor import CONTRACTED_STATES, LEAST_STEPS_TO_ITERATE, MAX_FRONT_BYTES
+from ctmc_jax._linalg.executor import (
+    CONTRACTED_STATES,
+    LEAST_LINKS_ORDERED_APART,
+    LEAST_STEPS_TO_ITERATE,
+    MAX_FRONT_BYTES,
+)
 from ctmc_jax._linalg.groups import offsets
-from ctmc_jax._linalg.native import library
+from ctmc_jax._linalg.native import library, ordering
 from ctmc_jax._linalg.native.tables import packed
 from ctmc_jax._linalg.plan import IndexTable, Pattern
 
@@ -39,7 +42,7 @@ class Tree(NamedTuple):
     border: IndexTable  # how many others it holds, with the sink
 
     @property
-    def slots(self) -> IndexTable:
+    def factors(self) -> IndexTable:
         """How many factors each front stores."""
         return self.pivots * (self.pivots + 2 * self.border)
 
@@ -48,20 +51,22 @@ class Tree(NamedTuple):
         """The peak memory: all the factors, and the largest front together with its children."""
         entries = (self.pivots + self.border) ** 2.0
         children = np.bincount(self.parent + 1, entries, len(entries) + 1)[1:]
-        return 8.0 * (self.slots.sum() + (entries + children).max())
+        return 8.0 * (self.factors.sum() + (entries + children).max())
 
     def steps(self, edges: int) -> float:
         """About how many steps of an iteration take as long as the elimination."""
         size = (self.pivots + self.border).astype(float)
         products = (self.pivots * size * (size + 2 * self.border)).sum() / 3
-        return (products / 8 + 4 * self.slots.sum()) / (edges + 8 * len(self.position))
+        return (products / 8 + 4 * self.factors.sum()) / (edges + 8 * len(self.position))
 
 
 @functools.lru_cache(maxsize=16)
 def tree_of(pattern: Pattern) -> Tree:
     """Plans the fronts and their sizes, without building them, so a vast plan is still quick."""
     size = pattern.size
-    rank = _elimination_ranks(_undirected(size, pattern.sources, pattern.targets))
+    graph = _undirected(size, pattern.sources, pattern.targets)
+    find = ordering.ranks_apart if graph.nnz > LEAST_LINKS_ORDERED_APART else ordering.ranks
+    rank = find(graph.indptr, graph.indices)
     front, parent, border = np.zeros((3, size), np.int64)
     graph = _undirected(size, rank[pattern.sources], rank[pattern.targets])
     if not _call("find_fronts", graph, front, parent, border):
@@ -94,9 +99,7 @@ def tables(pattern: Pattern, iteration: Iteration | None = None, steps: int = 0)
         # An iteration that fails has then cost less than the elimination that follows it.
         worth = tree_of(pattern).steps(len(pattern.sources))
         steps = min(steps, int(worth / 4)) if worth > LEAST_STEPS_TO_ITERATE else 0
-    # A program with a handler of its own means to go on after Ctrl-C.
-    interruptible = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    settings = interruptible, steps, math.ceil(-1024 * math.log2(tolerance))
+    settings = steps, math.ceil(-1024 * math.log2(tolerance))
     return np.concatenate([_tables(pattern), packed([settings])])
 
 
@@ -104,8 +107,8 @@ def tables(pattern: Pattern, iteration: Iteration | None = None, steps: int = 0)
 def _tables(pattern: Pattern) -> IndexTable:
     size = pattern.size
     if not fits(pattern):
-        edges = 0 * pattern.sources, pattern.sources + 1, pattern.targets + 1
-        return packed([[size], [0], [0], [], [], [], np.arange(1, size + 1), *edges])
+        edges = pattern.sources + 1, pattern.targets + 1, 0 * pattern.sources
+        return packed([[size], [0], [0], [], [], [], np.arange(1, size + 1), *edges, [], [], [0]])
     tree = tree_of(pattern)
     sources, targets = tree.position[pattern.sources], tree.position[pattern.targets]
     first_pivot, first_link = offsets(tree.pivots), offsets(tree.border)
@@ -124,15 +127,13 @@ def _tables(pattern: Pattern) -> IndexTable:
 
     # A rate is stored in the front of whichever of its two states is eliminated first.
     home = front_of[np.maximum(sources, targets) - 1]
-    row, column = index(home, sources), index(home, targets)
-    pivots, border = tree.pivots[home], tree.border[home]
-    outward = (row - border) * (border + pivots) + column
-    inward = pivots * (border + pivots) + row * pivots + column - border
-    slot = 1 + offsets(tree.slots)[home] + np.where(row >= border, outward, inward)
-    place = index(np.maximum(tree.parent[owner], 0), neighbour)
-    edges = np.where(sources == targets, 0, slot), sources, targets
-    links = first_link, tree.parent, neighbour, place
-    return packed([[size], first_pivot, *links, tree.position, *edges])
+    order, slot = np.argsort(home, kind="stable"), np.empty_like(home)
+    slot[order] = np.arange(1, len(order) + 1)
+    links = first_link, tree.parent, neighbour, index(np.maximum(tree.parent[owner], 0), neighbour)
+    edges = sources, targets, np.where(sources == targets, 0, slot)
+    entries = (index(home[order], ends[order]) for ends in (sources, targets))
+    first_edge = offsets(np.bincount(home, minlength=len(fronts)))
+    return packed([[size], first_pivot, *links, tree.position, *edges, *entries, first_edge])
 
 
 def _contracted(pattern: Pattern) -> Pattern:
@@ -157,22 +158,6 @@ def _undirected(size: int, sources: IndexTable, targets: IndexTable) -> Any:
     between = sources != targets
     ends = np.concatenate([sources[between], targets[between]])
     return csr_array((np.ones(len(ends), bool), (ends, np.roll(ends, len(ends) // 2))), (size,) * 2)
-
-
-def _elimination_ranks(graph: Any) -> IndexTable:
-    """Each state's place in an order of elimination that creates few new edges."""
-    if importlib.util.find_spec("pymetis"):
-        import pymetis
-
-        rows = (x.astype(pymetis.zero_copy_dtype()) for x in (graph.indptr, graph.indices))
-        return np.asarray(pymetis.nested_dissection(pymetis.CSRAdjacency(*rows))[1])
-    from scipy.sparse import diags_array, linalg
-
-    # SciPy gives its minimum-degree order only with a factorisation. This incomplete one drops
-    # every entry, so it is cheap.
-    matrix = (diags_array(graph.sum(0) + 1.0) - graph).tocsc()
-    options = {"SymmetricMode": True}
-    return linalg.spilu(matrix, 1, 1, permc_spec="MMD_AT_PLUS_A", options=options).perm_c
 
 
 def _call(name: str, graph: Any, *arrays: IndexTable) -> bool:

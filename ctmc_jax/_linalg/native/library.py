@@ -20,7 +20,7 @@ INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 _ROUTINES = ("chain", "ensemble", "fronts")
 # Raise it, here and in handlers.cc, whenever the tables or the roles change their meaning. It is
 # part of each target's name too, because JAX's persistent cache outlives an upgrade.
-_VERSION = 3
+_VERSION = 4
 
 _REINSTALL = (
     "install ctmc_jax again without the installer's cache (pip's --force-reinstall --no-deps "
