@@ -77,6 +77,7 @@ def test_a_gradient_passes_through_checkpoint_and_scan():
     assert float(jax.jit(jax.grad(loss))(WEIGHTS)[0]) == pytest.approx(exact, abs=1e-3)
 
 
+@pytest.mark.kernel_only
 def test_several_threads_can_solve_at_once():
     compiled = jax.jit(solve).lower(LOGITS[0]).compile()
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
@@ -88,7 +89,7 @@ def test_several_threads_can_solve_at_once():
 @pytest.mark.parametrize(
     ("kind", "spec", "function"),
     [
-        (AxisType.Auto, P("data"), solve),
+        pytest.param(AxisType.Auto, P("data"), solve, marks=pytest.mark.kernel_only),
         (AxisType.Explicit, P("model", "data"), jax.vmap(solve)),
     ],
     ids=["auto", "explicit"],
