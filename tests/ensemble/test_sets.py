@@ -179,10 +179,11 @@ def test_a_branch_that_is_ruled_out_leaves_the_others_their_tiny_probabilities(m
 def test_the_explanation_and_the_generator_are_those_of_the_answer():
     coverage = cj.Coverage([[0, 1, REST], [0, 1, 2], [{0, 1}, 2, 3]])
     given = {"logits": noise(coverage), "weights": [1, 2, 3]}
-    explanation = cj.explain(coverage, **given)
+    both = jax.jit(lambda given: (cj.explain(coverage, **given), cj.generator(coverage, **given)))
+    explanation, generator = both(given)
     probs = explanation.result.check().probs
     np.testing.assert_allclose(explanation.contributions.sum(1), probs, rtol=1e-5)
-    flows = np.einsum("ri,rij->rj", probs, cj.generator(coverage, **given))
+    flows = np.einsum("ri,rij->rj", probs, generator)
     np.testing.assert_allclose(flows, 0, atol=1e-5)
 
 
