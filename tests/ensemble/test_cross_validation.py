@@ -60,6 +60,14 @@ def test_two_members_that_are_noise_are_mended(bias):
     assert all(each.log_loss < each.held_out_log_loss < each.plain_log_loss for each in fitted)
 
 
+def test_biases_do_not_learn_which_of_many_classes_a_sample_happens_to_favour():
+    coverage = cj.Coverage([range(60)])
+    for rng in map(np.random.default_rng, range(5)):
+        labels = rng.integers(60, size=300)
+        logits = np.float32(np.eye(60)[labels] + rng.normal(size=(300, 60)))  # the true log-odds
+        assert not cj.fit(coverage, labels, logits=logits, bias=True).bias.any()
+
+
 def test_rows_that_happen_to_hold_no_mistake_do_not_sharpen_the_outputs():
     logits, labels = simulate(ROWS, 0, separation=5)
     assert np.array_equal(log_ctmc(COVERAGE, np.float64(logits)).argmax(1), labels)

@@ -31,10 +31,16 @@ class Trial(NamedTuple):
 
 
 def deal_folds(labels: Int[np.ndarray, "*batch"], used: Rows) -> list[Rows]:
-    """Splits the used rows into folds that share each class evenly, the same way every time."""
+    """Splits the used rows into folds as they were drawn, the same way every time.
+
+    The folds are stratified only if the classes are balanced. Otherwise they would all share the
+    sample's chance excess of each class, and held-out rows would reward a bias for learning it.
+    """
     rows = np.random.default_rng(0).permutation(np.flatnonzero(used))
+    if np.ptp(np.unique(labels[labels >= 0], return_counts=True)[1]) == 0:
+        rows = rows[np.argsort(labels.ravel()[rows], kind="stable")]
     fold = np.full(used.size, -1)
-    fold[rows[np.argsort(labels.ravel()[rows], kind="stable")]] = np.arange(len(rows)) % _FOLDS
+    fold[rows] = np.arange(len(rows)) % _FOLDS
     return [fold.reshape(used.shape) == k for k in range(min(_FOLDS, len(rows)))]
 
 
