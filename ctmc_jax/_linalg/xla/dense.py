@@ -87,6 +87,7 @@ class Core:
             own = earned.window(start, width)
 
             def add_state(strip: Number, k: Array) -> tuple[Number, None]:
+                [k] = _hidden(k)
                 row = strip.at(k).where(column < start + k)
                 to_state = own - (jumps * row[None]).sum(1)
                 onward = strip + jumps.at(start + k, 1)[:, None] * row[None]
@@ -153,8 +154,7 @@ def _each(
 @jax.jit
 def _eliminate_state(start: Any, strip: Number, k: Any) -> tuple[Number, tuple[Number, Number]]:
     """Eliminates the state of a panel's row k. Also gives that row, and the state's outflow."""
-    # With the indices hidden from it, XLA compiles the same kernels for every state.
-    k, state = lax.optimization_barrier((jnp.int32(k), jnp.int32(start + k)))
+    k, state = _hidden(k, start + k)
     column, line = _indices(strip.shape[1]), _indices(strip.shape[0])
     outflow = strip.at(k).where(column < state).sum()
     # Without the barrier, XLA divides afresh for every entry of the strip.
@@ -163,6 +163,11 @@ def _eliminate_state(start: Any, strip: Number, k: Any) -> tuple[Number, tuple[N
     rerouted = inflow[:, None] * (row * holding[None])[None]
     strip = (strip.where((line[:, None] != k) & (column[None] != state)) + rerouted).rescaled()
     return strip, (strip.at(k), outflow)
+
+
+def _hidden(*indices: Any) -> list[Array]:
+    """Indices that XLA cannot see, so that unrolled steps compile to the same kernels."""
+    return lax.optimization_barrier([jnp.int32(index) for index in indices])
 
 
 def _indices(size: int) -> np.ndarray:

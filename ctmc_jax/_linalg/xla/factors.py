@@ -3,6 +3,8 @@
 A sparse chain's steps are eliminated first, each many states at once, by the formulas of dense.py.
 Then comes its dense core. Vectors are by state, and pairs are by slot. The sink comes first in
 occupancies and outflows, and has no reward or total. The batch is last.
+
+The barriers end chains of gathers, which XLA would fuse into kernels that are slow to compile.
 """
 
 import dataclasses
@@ -85,6 +87,7 @@ class Factors:
             beyond = _get(pairs, step.targets).spread(step.detour_target)
             onward = (own.jumps.spread(step.detour_out) * beyond).sum(step.detour_in)
             inward = _get(earned, step.states).spread(step.link_state) + onward
+            inward = lax.optimization_barrier(inward)
             return _put(_put(pairs, step.slots_in, inward), step.slots_out, -inward)
 
         (earned, of_core), size = self._earned(reward), _core_size(self.graph)
@@ -93,7 +96,7 @@ class Factors:
             return pairs[1:, 1:], pairs[0, 1:]
         slots = tables_of(self.graph.pattern).slots
         pairs = pairs.concatenate([pairs.reshape(-1), pairs.full(0, slots.count - size**2)])
-        by_edge = self._sweep(extend, pairs, reverse=True).spread(slots)
+        by_edge = lax.optimization_barrier(self._sweep(extend, pairs, reverse=True).spread(slots))
         return by_edge[: self.graph.entries], by_edge[-self.graph.size :]
 
     def totals(self, reward: Number) -> Number:
@@ -118,7 +121,7 @@ class Factors:
         """What the steps' states earn at their turns, and the rewards that they leave the core."""
 
         def credit(reward: Number, step: Step, own: Eliminated) -> Number:
-            earned = _get(reward, step.states) / own.outflow.unit_of()
+            earned = lax.optimization_barrier(_get(reward, step.states) / own.outflow.unit_of())
             credits = (own.inflow * earned.spread(step.link_state)).sum(step.link_neighbour)
             return _add(_put(reward, step.states, earned), step.neighbours, credits)
 
