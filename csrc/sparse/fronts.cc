@@ -88,7 +88,9 @@ Fronts::Fronts(const ChainPlan& plan, Scratch& scratch, bool may_underflow)
       tree_(plan.fronts),
       may_underflow_(may_underflow),
       plain_(scratch.array<double>(plan.fronts.factors)),
-      plain_holding_(scratch.array<double>(size_)) {}
+      plain_holding_(scratch.array<double>(size_)),
+      plain_local_(scratch.array<double>(2 * size_)),
+      local_(scratch.array<Exact>(size_)) {}
 
 bool Fronts::has_restarts() const {
   const Exact rate = slots[to_sink(1)];
@@ -140,14 +142,14 @@ void Fronts::eliminate(bool with_restarts) {
 }
 
 void Fronts::sweep(Sweep sweep, double* x) {
-  Vector local(size_);
+  double* const local = plain_local_;
   x[0] = 0;
   in_sweep_order(sweep, [&](const Front& front) {
-    double* own = local.data() + front.border;
+    double* own = local + front.border;
     for (Index i = 0; i < front.border; i++) local[i] = x[front.neighbour[i]];
-    assign(own, 0, front.pivots, entries(x + front.first));
-    sweep_front(sweep, front, plain_ + front.factor, plain_holding_ + front.first, local.data());
-    assign(x + front.first, 0, front.pivots, entries(own));
+    for (Index k = 0; k < front.pivots; k++) own[k] = x[front.first + k];
+    sweep_front(sweep, front, plain_ + front.factor, plain_holding_ + front.first, local);
+    for (Index k = 0; k < front.pivots; k++) x[front.first + k] = own[k];
     for (Index i = 1; i < front.border && goes_up(sweep); i++) x[front.neighbour[i]] = local[i];
   });
 }
@@ -155,86 +157,74 @@ void Fronts::sweep(Sweep sweep, double* x) {
 void Fronts::sweep(Sweep sweep, Exact* x) {
   const bool up = goes_up(sweep);
   if (sweep == Sweep::kPropagate || sweep == Sweep::kPropagateTransposed) x[0] = Exact{};
-  std::vector<Exact> local;
-  Vector plain;
   in_sweep_order(sweep, [&](const Front& front) {
-    const Index border = front.border, size = front.size();
-    local.resize(std::max<std::size_t>(local.size(), size));
-    plain.resize(2 * local.size());
-    for (Index i = 0; i < border; i++) local[i] = up ? Exact{} : x[front.neighbour[i]];
-    std::copy_n(x + front.first, front.pivots, local.begin() + border);
-    Range range;
-    for (Index i = 0; i < size; i++) range.add(local[i]);
-    if (range.is_empty()) return;
-    const double shift = range.centre();
-    const auto in_doubles = [&] {
-      for (Index i = 0; i < size; i++) plain[i] = lowered<double>(local[i], shift);
-      for (Index k = 0, at = front.first; k < front.pivots; k++, at++) {
-        plain[size + k] = is_zero(holding[at]) ? 0 : plain_holding_[at];
-      }
-      sweep_front(sweep, front, plain_ + front.factor, &plain[size], plain.data());
-    };
-    if (is_plain(front) && range.fits() && stays_in_range(std::cref(in_doubles))) {
-      assign(local.data(), up ? 0 : border, size,
-             [&](auto at) CTMC_LAMBDA { return raised(at(plain.data()), shift); });
-    } else {
+    for (Index i = 0; i < front.border; i++) local_[i] = up ? Exact{} : x[front.neighbour[i]];
+    std::copy_n(x + front.first, front.pivots, local_ + front.border);
+    if (!sweep_in_doubles(sweep, front)) {
       Memory room;
-      sweep_front(sweep, front, factors<Exact>(front, room), holding + front.first, local.data());
+      sweep_front(sweep, front, factors<Exact>(front, room), holding + front.first, local_);
     }
-    std::copy_n(local.begin() + border, front.pivots, x + front.first);
-    for (Index i = 1; i < border && up; i++) x[front.neighbour[i]] += local[i];
+    std::copy_n(local_ + front.border, front.pivots, x + front.first);
+    for (Index i = 1; i < front.border && up; i++) x[front.neighbour[i]] += local_[i];
   });
+}
+
+// Sweeps `local_`, unless that would leave the range of doubles. Says whether it did.
+bool Fronts::sweep_in_doubles(Sweep sweep, const Front& front) {
+  const Index size = front.size();
+  Range range;
+  for (Index i = 0; i < size; i++) range.add(local_[i]);
+  if (range.is_empty()) return true;
+  const double shift = range.centre();
+  double *const x = plain_local_, *const own_holding = x + size;
+  const auto body = [&] {
+    for (Index i = 0; i < size; i++) x[i] = lowered<double>(local_[i], shift);
+    for (Index k = 0, at = front.first; k < front.pivots; k++, at++) {
+      own_holding[k] = is_zero(holding[at]) ? 0 : plain_holding_[at];
+    }
+    sweep_front(sweep, front, plain_ + front.factor, own_holding, x);
+  };
+  if (!is_plain(front) || !range.fits() || !stays_in_range(std::cref(body))) return false;
+  assign(local_, goes_up(sweep) ? 0 : front.border, size,
+         [=](auto at) CTMC_LAMBDA { return raised(at(x), shift); });
+  return true;
 }
 
 void Fronts::differences(const Exact* earned, Exact* d) {
   std::vector<Square> of_parent(tree_.fronts.size());
+  const FrontPlan& plan = plan_.fronts;
   d[0] = Exact{};
   tree_.downwards([&](const Front& front) {
-    const Square above = std::move(of_parent[front.index]);
-    const Index border = front.border, known = front.parent < 0 ? 0 : border;
-    const std::int32_t* place = front.place;
-    Range range;
-    for (Index k = 0; k < front.pivots; k++) range.add(earned[front.first + k]);
-    if (above.is_plain) range.add(above.unit);
-    for (Index i = 0; i < known && !above.is_plain && is_plain(front); i++) {
-      for (Index j = 0; j < i; j++) range.add(above.at(place[i], place[j]));
-    }
-    Square square;
-    in_doubles_or_wide(is_plain(front) && range.fits(), [&](auto zero) {
-      using Number = decltype(zero);
-      square = Square::of<Number>(front.size(), range);
-      const Matrix<Number> to = square.matrix<Number>();
-      const double shift = square.shift(), factor = lowered<double>(above.unit, shift);
-      for (Index i = 0; i < border; i++) {
-        if (known == 0) std::fill_n(to[i], border, zero);
-        if constexpr (kPlain<Number>) {
-          if (above.is_plain && known > 0) {
-            const double* from = above.matrix<double>()[place[i]];
-            for (Index j = 0; j < border; j++) to[i][j] = factor * from[place[j]];
-            continue;
-          }
-        }
-        for (Index j = 0; j < known; j++) {
-          to[i][j] = lowered<Number>(above.at(place[i], place[j]), shift);
-        }
-      }
-      std::vector<Number> own(front.pivots);
-      for (Index k = 0; k < front.pivots; k++) {
-        own[k] = lowered<Number>(earned[front.first + k], shift);
-      }
-      Memory room;
-      extend_differences<Number>(to, rows(front, factors<Number>(front, room)), own.data(), border,
-                                 front.size(), kPanelOfDifferences,
-                                 [this](auto... parts) { this->multiply(parts...); });
-    });
-    const FrontPlan& plan = plan_.fronts;
+    const Square square = extended(front, std::exchange(of_parent[front.index], {}), earned);
     for (Index e = plan.first_edge[front.index]; e < plan.first_edge[front.index + 1]; e++) {
       d[e + 1] = square.at(plan.row[e], plan.column[e]);
     }
-    for (Index k = 0; k < front.pivots; k++)
-      d[from_sink(front.first + k)] = square.at(0, border + k);
+    for (Index k = 0; k < front.pivots; k++) {
+      d[from_sink(front.first + k)] = square.at(0, front.border + k);
+    }
     for (Index c = front.child; c >= 0; c = tree_.fronts[c].sibling) of_parent[c] = square;
   });
+}
+
+// The differences between all a front's states, from those of its parent.
+Square Fronts::extended(const Front& front, const Square& above, const Exact* earned) const {
+  Range range = is_plain(front) ? above.range_of(front) : Range{};
+  for (Index k = 0; k < front.pivots; k++) range.add(earned[front.first + k]);
+  Square square;
+  in_doubles_or_wide(is_plain(front) && range.fits(), [&](auto zero) {
+    using Number = decltype(zero);
+    square = Square::of<Number>(front.size(), range);
+    square.take<Number>(front, above);
+    std::vector<Number> own(front.pivots);
+    for (Index k = 0; k < front.pivots; k++) {
+      own[k] = lowered<Number>(earned[front.first + k], square.shift());
+    }
+    Memory room;
+    extend_differences<Number>(square.matrix<Number>(), rows(front, factors<Number>(front, room)),
+                               own.data(), front.border, front.size(), kPanelOfDifferences,
+                               [this](auto... parts) { this->multiply(parts...); });
+  });
+  return square;
 }
 
 void Fronts::reroute(const Exact* flows, Exact* inflow) {
@@ -316,7 +306,8 @@ void Fronts::multiply(Matrix<Number> c, Matrix<Number> a, Matrix<Number> b, Inde
     return add_large_product(c, a, b, height, depth, width);
   }
   std::atomic<bool> has_left = has_left_range();
-  tree_.in_blocks(height, depth * width, [&](Index top, Index bottom) {
+  // Each block of wide rows scales b again, so they are fewer.
+  tree_.in_blocks(height, kPlain<Number> ? 64 : 192, depth * width, [&](Index top, Index bottom) {
     const auto block = [&] {
       add_large_product(c.from(top, 0), a.from(top, 0), b, bottom - top, depth, width);
     };

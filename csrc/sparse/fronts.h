@@ -45,6 +45,8 @@ class Fronts final : public Elimination {
   // Whether the chain restarts at the rate ε. See chain.h.
   bool has_restarts() const;
   void eliminate(bool with_restarts);
+  bool sweep_in_doubles(Sweep sweep, const Front& front);
+  Square extended(const Front& front, const Square& above, const Exact* earned) const;
 
   template <class Body>
   void each_entry(const Front& front, const Exact* values, bool with_restarts, Body body) const;
@@ -63,7 +65,8 @@ class Fronts final : public Elimination {
 
   const FrontTree tree_;
   const bool may_underflow_;
-  double *const plain_, *const plain_holding_;
+  double *const plain_, *const plain_holding_, *const plain_local_;
+  Exact* const local_;        // a vector's entries in one front
   std::vector<Memory> wide_;  // the factors of each front that doubles cannot hold
   bool with_restarts_ = false;
 };

@@ -13,7 +13,6 @@ namespace {
 // Moving a front's entries takes as long as this many multiplications each.
 constexpr Index kEntryCost = 8;
 constexpr Index kTasksForEachThread = 16;
-constexpr Index kBlockRows = 64;
 
 Index work_of(const Front& front) {
   return front.cost() + kEntryCost * front.size() * front.size();
@@ -72,11 +71,11 @@ void FrontTree::downwards(const std::function<void(const Front&)>& body) const {
   });
 }
 
-void FrontTree::in_blocks(Index rows, Index row_cost,
+void FrontTree::in_blocks(Index rows, Index block, Index row_cost,
                           const std::function<void(Index, Index)>& body) const {
   // A product's multiplications are several times as quick as those that `share_rows` counts.
-  share((rows + kBlockRows - 1) / kBlockRows, rows * row_cost / kEntryCost,
-        [&](Index block) { body(block * kBlockRows, std::min(rows, (block + 1) * kBlockRows)); });
+  share((rows + block - 1) / block, rows * row_cost / kEntryCost,
+        [&](Index i) { body(i * block, std::min(rows, (i + 1) * block)); });
 }
 
 void FrontTree::share(Index count, Index cost, const std::function<void(Index)>& body) const {

@@ -38,7 +38,8 @@ class FrontTree {
   void downwards(const std::function<void(const Front&)>& body) const;
 
   // Calls `body(begin, end)` on any thread for blocks of rows, each of about `row_cost`.
-  void in_blocks(Index rows, Index row_cost, const std::function<void(Index, Index)>& body) const;
+  void in_blocks(Index rows, Index block, Index row_cost,
+                 const std::function<void(Index, Index)>& body) const;
 
  private:
   // A small subtree or a single large front, with parents first.

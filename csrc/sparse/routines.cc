@@ -133,25 +133,25 @@ bool solve_rows(const Job& job, const Threads& threads, Index row_cost, bool ite
 
 }  // namespace
 
-bool solve_by_fronts(const Job& given, const Threads& threads) {
-  const Interrupts interrupts(given.interruptible);
-  Job job = given;
-  ChainPlan& plan = job.chain;
-  plan.fronts.threads = &threads;
+bool solve_by_fronts(const Job& job, const Threads& threads) {
+  const Interrupts interrupts(job.interruptible);
+  Job running = job;
+  running.chain.fronts.threads = &threads;
+  const ChainPlan& plan = job.chain;
   const auto solve = job.value[kTimes]     ? solve_rows<Transient>
                      : job.value[kTargets] ? solve_rows<Hitting<Exact, Chosen>>
                                            : solve_rows<Stationary<Exact, Chosen>>;
   std::vector<char> left(job.rows, 1);
   if (!job.value[kTimes] && plan.iteration.most_steps > 0) {
     const InOwnOrder tables(plan);
-    Job iterated = job;
+    Job iterated = running;
     tables.replace_in(iterated.chain);
     if (!solve(iterated, threads, 1000 * plan.positions(), true, left)) return false;
     if (plan.fronts.parent.size == 0 || std::count(left.begin(), left.end(), 1) == 0) return true;
   }
   const Index size = plan.fronts.factors + plan.slots();
   const Threads for_rows{std::clamp<Index>(kMostAtOnce / size, 1, threads.count), threads.schedule};
-  return solve(job, for_rows, 8 * size, false, left);
+  return solve(running, for_rows, 8 * size, false, left);
 }
 
 }  // namespace ctmc

@@ -95,6 +95,36 @@ class Square {
     }
   }
 
+  // That of the entries on a child's border, which are antisymmetric.
+  Range range_of(const Front& child) const {
+    Range range;
+    if (is_plain) range.add(unit);
+    for (Index i = 0; i < child.border && !is_plain; i++) {
+      for (Index j = 0; j < i; j++) range.add(at(child.place[i], child.place[j]));
+    }
+    return range;
+  }
+
+  // Copies a front's border from its parent's matrix. A front with no parent has only the sink.
+  template <class Number>
+  void take(const Front& front, const Square& above) const {
+    const double factor = lowered<double>(above.unit, shift());
+    const std::int32_t* place = front.place;
+    for (Index i = 0; i < front.border; i++) {
+      Number* to = matrix<Number>()[i];
+      if (front.parent < 0) {
+        std::fill_n(to, front.border, Number{});
+      } else if (kPlain<Number> && above.is_plain) {
+        const double* from = above.matrix<double>()[place[i]];
+        for (Index j = 0; j < front.border; j++) to[j] = as<Number>(factor * from[place[j]]);
+      } else {
+        for (Index j = 0; j < front.border; j++) {
+          to[j] = lowered<Number>(above.at(place[i], place[j]), shift());
+        }
+      }
+    }
+  }
+
   // An entry, whichever kind it is.
   Exact at(Index row, Index column) const {
     return is_plain ? raised(matrix<double>()[row][column], shift()) : matrix<Exact>()[row][column];

@@ -56,63 +56,21 @@ class Stages {
   // many it did not reach. In doubles, they hold the last distribution that it did.
   Index advance(std::vector<Index> waiting) {
     series_.set_rates(by_edge(arrays_.rates), latest(waiting) > 0 ? latest(waiting) : 1);
-    const double jump = 1 / series_.pace(), cost = series_.stiff_cost();
     const auto is_too_late = [&](Index t) {
       return strict_ && !(jumps(times_[t]) <= kMostJumpsForTangents);
     };
     const auto in_time = std::partition_point(waiting.begin(), waiting.end(), is_too_late);
-    const std::vector<Index> too_late(waiting.begin(), in_time);
+    std::vector<Index> missed(waiting.begin(), in_time);
     waiting.erase(waiting.begin(), in_time);
-
-    const double kept =
-        job_.mode == Mode::kVjp ? kBlock * kMostKept / static_cast<double>(size_) : kMostUniform;
-    const double last = latest(waiting);
-    const double longest = jump * std::clamp(kept, kLeastStiff, kMostUniform);
-    const double shortest_stiff = jump * std::max(kLeastStiff, cost) * (strict_ ? 4 : 1);
-    const double affordable = series_.can_be_stiff()
-                                  ? jump * std::max(kAffordable, kUsualStiffStages * cost)
-                                  : infinity<double>();
-    double uniform_until = kFirstJumps * jump, length = 0, now = 0, growth = kGrowth;
-    for (const Index t : waiting) {
-      if (times_[t] <= affordable) uniform_until = std::max(uniform_until, times_[t]);
-    }
-    // A derivative may take more, so that it reaches whatever the value has.
-    double steps = strict_ ? static_cast<double>(plan_.iteration.most_steps) : infinity<double>();
-    steps *= job_.mode == Mode::kValue ? 1 : 2;
-    Numbers p = by_position(arrays_.start);
     stages_.clear();
     budget_ = kTolerance;
     relative_until_ = infinity<double>();
-    begin_probe(may_probe() && last > affordable && jumps(last) <= kMostJumpsForTangents, last);
-    const bool in_reach = jump > 0 && uniform_until < kMostTries * longest;
-    for (Index tries = 0; in_reach && tries < kMostTries && !waiting.empty(); tries++) {
-      const bool early = now < uniform_until;
-      const bool stiff = !early && std::min(length, last - now) > shortest_stiff;
-      const double between = std::max(shortest_stiff, strict_ ? now / 2 : 0);
-      if (!stiff) length = std::min(early ? uniform_until - now : between, longest);
-      length = std::min(length, last - now);
-      if (!early && (steps -= stiff ? kLeastStiff + cost : jumps(length)) < 0) break;
-      const auto falls_later = [&](Index t) { return times_[t] - now > length; };
-      const auto due = std::partition_point(waiting.begin(), waiting.end(), falls_later);
-      Stage stage{now, length, stiff, std::move(p), {due, waiting.end()}};
-      if (!try_stage(stage, p)) {
-        p = std::move(stage.start);
-        length /= 2;
-        growth = 1.1;
-        continue;
-      }
-      if (stiff && !strict_) relative_until_ = std::min(relative_until_, now);
-      waiting.erase(due, waiting.end());
-      if (job_.mode != Mode::kValue) stages_.push_back(std::move(stage));
-      now += length;
-      length = (early ? now : length) * growth;
-      growth = std::min(growth * growth, kGrowth);
+    const Numbers last = run(waiting);
+    missed.insert(missed.end(), waiting.begin(), waiting.end());
+    for (const Index t : missed) {
+      if (kPlain<Number>) by_state(last.data(), arrays_.probs + t * states_);
     }
-    waiting.insert(waiting.end(), too_late.begin(), too_late.end());
-    for (const Index t : waiting) {
-      if (kPlain<Number>) by_state(p.data(), arrays_.probs + t * states_);
-    }
-    return static_cast<Index>(waiting.size());
+    return static_cast<Index>(missed.size());
   }
 
   // Leaves the derivatives at those times to another run.
@@ -178,11 +136,75 @@ class Stages {
 
   double latest(const std::vector<Index>& some) const { return some.empty() ? 0 : times_[some[0]]; }
 
+  // The lengths of time, and the steps, that limit the stages of a run.
+  struct Bounds {
+    double longest, shortest_stiff, affordable, uniform_until, steps;
+  };
+
+  Bounds bounds_for(const std::vector<Index>& waiting) const {
+    const double jump = 1 / series_.pace(), cost = series_.stiff_cost(), ever = infinity<double>();
+    const double kept =
+        job_.mode == Mode::kVjp ? kBlock * kMostKept / static_cast<double>(size_) : kMostUniform;
+    // A derivative may take more steps, so that it reaches whatever the value has.
+    const Index steps = plan_.iteration.most_steps * (job_.mode == Mode::kValue ? 1 : 2);
+    Bounds bounds{
+        jump * std::clamp(kept, kLeastStiff, kMostUniform),
+        jump * std::max(kLeastStiff, cost) * (strict_ ? 4 : 1),
+        series_.can_be_stiff() ? jump * std::max(kAffordable, kUsualStiffStages * cost) : ever,
+        jump * kFirstJumps, strict_ ? static_cast<double>(steps) : ever};
+    for (const Index t : waiting) {
+      if (times_[t] > bounds.affordable) continue;
+      bounds.uniform_until = std::max(bounds.uniform_until, times_[t]);
+    }
+    return bounds;
+  }
+
+  // Chooses the stages, and removes the times that they reach. Returns the last distribution.
+  Numbers run(std::vector<Index>& waiting) {
+    auto [longest, shortest_stiff, affordable, uniform_until, steps] = bounds_for(waiting);
+    const double last = latest(waiting), cost = kLeastStiff + series_.stiff_cost();
+    double length = 0, now = 0, growth = kGrowth;
+    Numbers p = by_position(arrays_.start);
+    begin_probe(last, affordable);
+    if (!(uniform_until < kMostTries * longest)) return p;
+    for (Index tries = 0; tries < kMostTries && !waiting.empty(); tries++) {
+      const bool early = now < uniform_until;
+      const bool stiff = !early && std::min(length, last - now) > shortest_stiff;
+      const double between = std::max(shortest_stiff, strict_ ? now / 2 : 0);
+      if (!stiff) length = std::min(early ? uniform_until - now : between, longest);
+      length = std::min(length, last - now);
+      if (!early) steps -= stiff ? cost : jumps(length);
+      if (steps < 0) break;
+      if (add_stage({now, length, stiff, p, {}}, waiting, p)) {
+        now += length;
+        length = (early ? now : length) * growth;
+        growth = std::min(growth * growth, kGrowth);
+      } else {
+        length /= 2;
+        growth = 1.1;
+      }
+    }
+    return p;
+  }
+
+  // Unless a check fails, moves the times that fall in the stage to it, and keeps it.
+  bool add_stage(Stage stage, std::vector<Index>& waiting, Numbers& end) {
+    const auto falls_later = [&](Index t) { return times_[t] - stage.begin > stage.length; };
+    const auto due = std::partition_point(waiting.begin(), waiting.end(), falls_later);
+    stage.times.assign(due, waiting.end());
+    if (!try_stage(stage, end)) return false;
+    if (stage.stiff && !strict_) relative_until_ = std::min(relative_until_, stage.begin);
+    waiting.erase(due, waiting.end());
+    if (job_.mode != Mode::kValue) stages_.push_back(std::move(stage));
+    return true;
+  }
+
   // A strict value says whether its derivatives can be had too.
   bool may_probe() const { return strict_ || job_.mode != Mode::kValue; }
 
   // It changes each rate by a share of itself, or by enough to matter in the time that there is.
-  void begin_probe(bool needed, double last) {
+  void begin_probe(double last, double affordable) {
+    const bool needed = may_probe() && last > affordable && jumps(last) <= kMostJumpsForTangents;
     probe_.assign(needed ? size_ : 0, Number{});
     if (!needed) return;
     std::minstd_rand random(size_);

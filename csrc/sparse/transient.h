@@ -139,8 +139,8 @@ class Transient {
     for (Index i = 0; i < states_; i++) {
       if (!is_zero(given_.start[i])) reach(plan_.position[i], 0);
     }
-    for (std::size_t done = 0; done < queue.size(); done++) {
-      const Index k = queue[done];
+    for (std::size_t done = 0; done < queue.size();) {
+      const Index k = queue[done++];
       for (Index e = first[k]; e >= 0; e = next[e]) reach(plan_.edge_target[e], depth[k] + 1);
     }
     return depth;
