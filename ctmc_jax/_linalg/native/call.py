@@ -105,7 +105,8 @@ def kernel(
     """Calls a routine, given the roles of its inputs and then of the rest. See handlers.cc."""
     described = [(role.field.value, False, role.first) for role in roles[0]]
     described += [(role.field.value, mode != Mode.VALUE, role.first) for role in roles[1]]
-    attributes = {"mode": np.int64(mode), "roles": np.array(described, np.int64).ravel()}
+    attributes: dict[str, Any] = {"mode": np.int64(mode)}
+    attributes["roles"] = np.array(described, np.int64).ravel()
     # A program with a handler of its own means to go on after Ctrl-C.
     attributes["interruptible"] = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     return list(jax.ffi.ffi_call(library.target(name), results)(plan, *operands, **attributes))
