@@ -57,7 +57,7 @@ class InOwnOrder {
   explicit InOwnOrder(const ChainPlan& plan)
       : position_(plan.states()), source_(plan.edges()), target_(source_), slot_(source_) {
     std::iota(position_.begin(), position_.end(), 1);
-    Entries renamed(plan.positions());
+    Entries renamed(plan.positions(), 1);  // A damaged plan may leave a position out.
     for (Index i = 0; i < plan.states(); i++) renamed[plan.position[i]] = position_[i];
     each_edge(plan, [&](Index e, Index source, Index target, Index /*slot*/) {
       source_[e] = renamed[source];
