@@ -24,6 +24,7 @@ void note(int number) {
 
 Interrupts::Interrupts(bool listens) : listens_(listens) {
   if (!listens_) return;
+  start_ = std::chrono::steady_clock::now();
   outer_ = std::exchange(current(), this);
   const std::scoped_lock lock(mutex);
   seen_ = signals;
@@ -55,7 +56,9 @@ const Interrupts*& Interrupts::current() {
 }
 
 void Interrupts::poll() {
-  if (current() != nullptr && signals != current()->seen_) throw Interrupted();
+  const Interrupts* own = current();
+  if (own == nullptr || signals == own->seen_) return;
+  if (std::chrono::steady_clock::now() - own->start_ > std::chrono::seconds(1)) throw Interrupted();
 }
 
 }  // namespace ctmc

@@ -39,7 +39,9 @@ class Softmax {
   template <class Body>
   CTMC_INLINE void each_run(Index k, Body body) const {
     const Table column = plan_.run_column, first_class = plan_.run_class, cell = plan_.run_cell;
-    for (Index r = plan_.first_run[k], end = plan_.first_run[k + 1]; r < end;) {
+    const Index end = plan_.first_run[k + 1];
+    Index r = plan_.first_run[k];
+    while (r < end) {
       with_known<Number>(column[r + 1] - column[r], [&](Index width) CTMC_LAMBDA {
         Index first = column[r];
         do {

@@ -36,8 +36,9 @@ constexpr int kVectorBytes = 16, kRegisters = 32;
 constexpr int kVectorBytes = 16, kRegisters = 16;
 #endif
 
-#if defined(__FMA__) || defined(__aarch64__)
-constexpr bool kFuses = true;  // whether a·b + c is rounded only once
+// Whether a·b + c is rounded only once. g++ does not fuse it at the sanitizers' -O1.
+#if (defined(__FMA__) || defined(__aarch64__)) && !defined(__SANITIZE_ADDRESS__)
+constexpr bool kFuses = true;
 #else
 constexpr bool kFuses = false;
 #endif

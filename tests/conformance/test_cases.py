@@ -92,7 +92,6 @@ def test_a_weighted_vote_that_is_tied_goes_to_the_smaller_class():
     assert result.prediction.tolist() == [0, 0]
 
 
-@pytest.mark.kernel_only
 def test_half_precision_in_shuffled_columns_is_solved_in_float32():
     probs = [jnp.array([0.25, 0.75], jnp.bfloat16), np.array([[0.75, 0.25]], np.float16)]
     result = cj.combine(cj.Coverage([[0, 1], [2, 1]]), probs=probs)

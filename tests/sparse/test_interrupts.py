@@ -1,10 +1,8 @@
-"""Ctrl-C, in a dense solve and in the planning of a sparse one."""
+"""Ctrl-C, in a solve and in its planning."""
 
-import contextlib
 import signal
 import sys
 import threading
-import time
 
 import jax
 import numpy as np
@@ -15,29 +13,48 @@ import ctmc_jax as cj
 from ctmc_jax._linalg.native import fronts, ordering
 
 
-@pytest.fixture
-def default_handler():
+def interrupted(solve, argument, delay):
+    """The result of a solve that has Ctrl-C after a delay. Python's own error is held back."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
+    timer = threading.Timer(delay, signal.raise_signal, [signal.SIGINT])
+    try:
+        compiled = jax.jit(solve).lower(argument).compile()
+        signal.signal(signal.SIGINT, lambda *_: None)
+        timer.start()
+        results = [np.asarray(compiled(argument))]
+        while timer.is_alive():
+            results.append(np.asarray(compiled(argument)))
+        return results
+    finally:
+        timer.cancel()
+        signal.signal(signal.SIGINT, previous)
 
 
-@pytest.mark.parametrize(("chains", "size"), [(1, 1000), (2000, 40)])
-def test_ctrl_c_stops_a_dense_solve(chains, size, default_handler):
+@pytest.mark.parametrize(("chains", "size"), [(4, 1000), (20_000, 40)])
+def test_ctrl_c_stops_a_dense_solve(chains, size):
     rates = np.eye(size, k=1, dtype=np.float32)
 
     def stays(times):
         return cj.transient(rates, initial=np.eye(1, size)[0], times=times).log_probs[:, 0]
 
-    times = np.full(chains, 1e25, np.float32)  # so that it squares for a long time
-    solve = jax.jit(stays).lower(times).compile()
-    timer, start = threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]), time.process_time()
-    # The kernel's error may come first, and Python's own then follows at once.
-    with pytest.raises(KeyboardInterrupt), contextlib.suppress(jax.errors.JaxRuntimeError):
-        timer.start()
-        solve(times).block_until_ready()
-    jax.numpy.ones(1).block_until_ready()
-    assert time.process_time() - start < 5
+    with pytest.raises(jax.errors.JaxRuntimeError, match="interrupted"):
+        interrupted(stays, np.full(chains, 1e25, np.float32), 0.5)  # It squares for a long time.
+
+
+def test_ctrl_c_stops_a_sparse_solve():
+    ring = cj.EdgeList(np.arange(20_000), np.roll(np.arange(20_000), 1), np.ones(20_000))
+
+    def walk(times):
+        return cj.transient(ring, initial=np.eye(1, 20_000)[0], times=times).probs
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match="interrupted"):
+        interrupted(walk, np.float32(1e7), 0.5)
+
+
+def test_ctrl_c_lets_a_short_solve_end():
+    rates = np.ones((8, 300, 300), np.float32)
+    results = interrupted(lambda rates: cj.stationary(rates).probs, rates, 0.1)
+    np.testing.assert_allclose(results, 1 / 300, 1e-4)
 
 
 def test_a_large_graph_is_ordered_in_another_process(monkeypatch):
@@ -48,5 +65,5 @@ def test_a_large_graph_is_ordered_in_another_process(monkeypatch):
 
 def test_it_is_ordered_in_this_one_if_no_other_can_start(monkeypatch):
     monkeypatch.setattr(fronts, "LEAST_LINKS_ORDERED_APART", 0)
-    monkeypatch.setattr(sys, "executable", "")
+    monkeypatch.setattr(sys, "executable", None)
     np.testing.assert_allclose(cj.stationary(queues(38)).log_probs, log_probs_of_queues(38), 1e-6)

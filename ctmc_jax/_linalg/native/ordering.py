@@ -34,7 +34,7 @@ def ranks_apart(starts: np.ndarray, neighbours: np.ndarray) -> np.ndarray:
     paths = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
     try:
         found = subprocess.check_output(
-            [sys.executable, "-P", __file__],
+            [sys.executable or "", "-P", __file__],
             input=given.getvalue(),
             stderr=subprocess.PIPE,
             env=paths,
