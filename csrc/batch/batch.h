@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "batch/fields.h"
+#include "batch/interrupts.h"
 #include "batch/scratch.h"
 #include "batch/threads.h"
 
@@ -28,6 +29,7 @@ class Precision {
   void solve() {
     const int count = std::exchange(count_, 0);
     if (count == 0) return;
+    Interrupts::poll();
     if (!routine_) routine_.emplace(job_, scratch_);
     std::fill(rows_.begin() + count, rows_.end(), rows_[count - 1]);
     [[maybe_unused]] const auto failed = !(*routine_)(rows_.data());

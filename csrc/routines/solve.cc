@@ -58,7 +58,6 @@ bool solve_rows(const Job& job, const Threads& threads) {
     Precision<AnyRoutine, Double, decltype(wide)> doubles(job, scratch, &wide);
     Precision<AnyRoutine, Float, decltype(doubles)> floats(job, scratch, &doubles);
     do {
-      Interrupts::poll();
       for (Index row = chunks.begin(), end = chunks.end(); row < end; row++) {
         if (skips_plain) {
           wide.add(row);

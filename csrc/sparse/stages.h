@@ -23,8 +23,10 @@ inline bool is_strict(const Job& job) { return job.chain.iteration.most_steps > 
 struct TransientArrays {
   Exact* rates;  // by edge
   Exact* start;  // by state, and normalised
-  Vector times;
+  Vector times;  // in the `unit`
   Exact* probs;  // by time and state
+  // A power of two near the latest time, so that the user's unit takes none of a double's range.
+  Exact unit = one<Exact>();
 };
 
 template <class Number>
@@ -109,7 +111,7 @@ class Stages {
     for (Index s = static_cast<Index>(stages_.size()) - 1; s >= 0; s--) {
       vjp_stage(stages_[s], d, d_p, d_rates);
     }
-    for (Index e = 0; e < plan_.edges(); e++) d.rates[e] += exact(d_rates[e]);
+    for (Index e = 0; e < plan_.edges(); e++) d.rates[e] += exact(d_rates[e]) * arrays_.unit;
     for (Index i = 0; i < states_; i++) d.start[i] += exact(d_p[plan_.position[i]]);
   }
 
@@ -424,7 +426,7 @@ class Stages {
 
   Numbers by_edge(const Exact* from) const {
     Numbers to(plan_.edges());
-    for (Index e = 0; e < plan_.edges(); e++) to[e] = nearest<Number>(from[e]);
+    for (Index e = 0; e < plan_.edges(); e++) to[e] = nearest<Number>(from[e] * arrays_.unit);
     return to;
   }
 

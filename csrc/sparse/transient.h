@@ -65,6 +65,14 @@ class Transient {
     read(job_.value[kTimes], rows_.block, given_.times.data(), count_);
     rows_.good &= !is_zero(per_mass_);
     for (const double time : given_.times) rows_.good &= time >= 0 && time < infinity<double>();
+    double latest = 0;
+    for (const double time : given_.times) latest = std::max(latest, time);
+    given_.unit = {1, rows_.good && latest > 0 ? exact(latest).exponent : 0};
+    to_unit(given_.times);
+  }
+
+  void to_unit(Vector& times) const {
+    for (double& time : times) time = std::ldexp(time, -static_cast<int>(given_.unit.exponent));
   }
 
   void advance() {
@@ -152,6 +160,7 @@ class Transient {
       rates_.jvp(d_.rates);
       each_loop(plan_, [&](Index edge) { d_.rates[edge] = {}; });
       read(job_.tangent[kTimes], rows_.block, d_.times.data(), count_);
+      to_unit(d_.times);
       initial_.jvp(d_.start);
       const Exact gain = total(d_.start);
       for (Index i = 0; i < states_; i++) {
@@ -182,7 +191,8 @@ class Transient {
     for (Index i = 0; i < states_; i++) mean += d_.start[i] * given_.start[i];
     for (Index i = 0; i < states_; i++) d_.start[i] = (d_.start[i] - mean) * per_mass_;
     initial_.vjp(d_.start);
-    rows_.write_tangent(kTimes, [&](auto at) { return as<Exact>(at(d_.times.data())); });
+    const auto per_unit = packed(reciprocal(given_.unit));
+    rows_.write_tangent(kTimes, [&](auto at) { return as<Exact>(at(d_.times.data())) * per_unit; });
   }
 
   Exact total(const Exact* by_state) const {

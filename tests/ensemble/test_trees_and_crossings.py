@@ -63,6 +63,13 @@ def test_a_weight_matters_in_a_tree_only_if_it_switches_a_classifier_off():
     assert result.status.tolist() == [Status.NOT_UNIQUE, Status.INVALID_INPUT] + [Status.OK] * 6
 
 
+def test_a_tree_keeps_vast_logarithms_and_ignores_the_start():
+    logits = 1e4 * LOGITS
+    logits[0, 2] = -np.inf
+    result = cj.combine(TREE, logits=logits, initial=np.eye(7)[5]).check()
+    np.testing.assert_allclose(result.log_probs, chain_rule(logits)[0], rtol=1e-5, atol=1e-5)
+
+
 def merge_agreeing(domains, masses):
     """The result for classifiers that agree with those masses."""
     sums = [np.stack([masses[:, list(own)].sum(1) for own in domain], 1) for domain in domains]

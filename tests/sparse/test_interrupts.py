@@ -30,7 +30,7 @@ def interrupted(solve, argument, delay):
         signal.signal(signal.SIGINT, previous)
 
 
-@pytest.mark.parametrize(("chains", "size"), [(4, 1000), (20_000, 40)])
+@pytest.mark.parametrize(("chains", "size"), [(4, 1000), (4000, 40)])
 def test_ctrl_c_stops_a_dense_solve(chains, size):
     rates = np.eye(size, k=1, dtype=np.float32)
 

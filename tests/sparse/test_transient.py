@@ -73,6 +73,19 @@ def test_values_and_derivatives_are_the_small_chains(x64, assert_same_derivative
         assert_same_derivatives(ours, dense, *at, tolerance=1e-7)
 
 
+def test_a_derivative_does_not_depend_on_the_unit_of_time():
+    states, start = np.arange(199), np.eye(1, 200)[0]
+
+    @jax.jit
+    @jax.grad
+    def by_time(time, rate):
+        counting = cj.EdgeList(states, states + 1, jnp.full(199, rate))
+        return cj.transient(counting, initial=start, times=time).log_probs[195]
+
+    for rate in 1.0, 1e-36, 1e30:  # A Poisson probability has t·∂log p/∂t = k − λt.
+        np.testing.assert_allclose(3 / rate * by_time(3 / rate, rate), 195 - 3, rtol=1e-5)
+
+
 def test_rates_that_are_1e30_apart_are_both_followed():
     edges = beside_queues(np.array([[0, 1e20, 0], [1e20, 0, 2e-10], [0, 0, 0]], np.float32))
     result = cj.transient(edges, initial=np.arange(3 * COPIES) == 0, times=[0.5e-20, 1e10]).check()

@@ -79,29 +79,29 @@ def merge_tree(
     otherwise: Callable[[Evidence], Merged],
     backend: str,
 ) -> Merged:
-    """The `ctmc` rule's result. `otherwise` gives derivatives, and rows with a classifier off."""
+    """The `ctmc` rule's result. `otherwise` gives derivatives, and the rows that are not plain."""
 
     def run(executor: Executor, rows: Evidence) -> tuple[Merged, bool]:
         if executor.order:  # The kernel has no derivative of the mean, and XLA's is slower.
             return otherwise(rows), True
-        merged = _chain_rule(tree, dataclasses.replace(rows, weights=None), backend)
-        if rows.weights is None:
-            return merged, True
-        logs = Masses.of(rows.weights).logarithm()
-        all_on = logs.max(-1) - logs.min(-1) < masks.RESOLUTION_OF_WEIGHTS
+        merged, plain = _chain_rule(tree, dataclasses.replace(rows, weights=None), backend)
+        if rows.weights is not None:
+            logs = Masses.of(rows.weights).logarithm()
+            plain &= logs.max(-1) - logs.min(-1) < masks.RESOLUTION_OF_WEIGHTS
 
         def mended() -> Merged:
-            pick = functools.partial(jax.vmap(jnp.where), all_on)
+            pick = functools.partial(jax.vmap(jnp.where), plain)
             return jax.tree.map(pick, merged, otherwise(rows))
 
-        return lax.cond(all_on.all(), lambda: merged, mended), True
+        return lax.cond(plain.all(), lambda: merged, mended), True
 
     # This map hides shards and `vmap`, which would run both branches. Inner ones make the blocks.
     batch_axes = jax.tree.leaves(evidence)[0].ndim - 1
     return map_rows(run, evidence, batch_axes=batch_axes, outputs=shapes, cost=lambda: Cost(1))
 
 
-def _chain_rule(tree: Tree, evidence: Evidence, backend: str) -> Merged:
+def _chain_rule(tree: Tree, evidence: Evidence, backend: str) -> tuple[Merged, jax.Array]:
+    """The result, and the rows in which it holds: where no run of some mass is switched off."""
     runs = pool("mean", tree.to_runs, dataclasses.replace(evidence, initial=None), False, backend)
     log_probs = runs.log_probs + math.log(tree.run_classifier.count)
     log_relevances = tree.step_classifier.sum(tree.step_run.spread(log_probs, -1), -1)
@@ -116,4 +116,8 @@ def _chain_rule(tree: Tree, evidence: Evidence, backend: str) -> Merged:
     )
     merged = pool("mean", tree.from_runs, by_run, False, backend)
     valid = merged.prediction[..., None] >= 0
-    return merged._replace(relevance=jnp.where(valid, accurate.exp(log_relevances), jnp.nan))
+    off = log_masses < 64 - masks.RESOLUTION_OF_WEIGHTS
+    # A start may lie wholly in a run of no mass, which the second call would refuse.
+    lost = off if evidence.initial is not None else off & (log_masses > -jnp.inf)
+    relevance = jnp.where(valid, accurate.exp(log_relevances), jnp.nan)
+    return merged._replace(relevance=relevance), ~lost.any(-1)
