@@ -42,9 +42,10 @@ set_source_files_properties(routines/float_lanes.cc PROPERTIES COMPILE_OPTIONS
 
 # A library each, so that the linker cannot mix up their copies of an inline function.
 function(add_kernel name)
-  add_library(${name} MODULE sparse/routines.cc sparse/fronts.cc
-              routines/wide.cc routines/wide_lanes.cc routines/double.cc routines/double_lanes.cc
-              routines/float.cc routines/float_lanes.cc routines/solve.cc)
+  # The slowest to compile go first, so that the cores end together.
+  add_library(${name} MODULE sparse/routines.cc routines/wide.cc routines/float_lanes.cc
+              routines/double.cc routines/wide_lanes.cc routines/float.cc routines/double_lanes.cc
+              sparse/fronts.cc routines/solve.cc)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE binding Threads::Threads)
   set_target_properties(${name} PROPERTIES PREFIX "kernel-" SUFFIX ".so")
