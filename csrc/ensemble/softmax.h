@@ -47,7 +47,8 @@ class Softmax {
         do {
           body(first, width, first_class[r], cell[r]);
           first += width;
-        } while (++r < end && column[r + 1] == first + width);
+          r++;
+        } while (r < end && column[r + 1] == first + width);
       });
     }
   }
