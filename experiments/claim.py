@@ -42,7 +42,8 @@ class Config:
         warm_epochs: How long a specialist trains if it starts from the general network.
         steps: Further steps for each specialist, alone or through the solve.
         learning_rates: Peak rates to try for that start and for both kinds of further steps. Each
-            takes, for each ensemble, the rate that does best on the validation split.
+            takes, for each ensemble, the rate that does best on the validation split. With none
+            given, those controls are left out.
         watched: Validation images of each class that are scored during the further steps.
         rules: The rules to score beside ctmc. With none given, all are.
     """
@@ -59,7 +60,9 @@ class Config:
     rules: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        specialists.check_further_training(self.start, self.learning_rates)
+        specialists.check_sizes(self.start)
+        if self.learning_rates:
+            specialists.check_rates(self.learning_rates)
         for name in ("warm_epochs", "steps", "watched"):
             require(self, name, 0 < getattr(self, name) < math.inf, "positive")
         require(self.recipe, "checkpoints", self.recipe.checkpoints, "on, for the learning curves")
@@ -75,10 +78,12 @@ def run(config: Config, dataset: Dataset, store: Store) -> Report:
     """Whether specialists beat general networks, as the CTMC paper claims, and at what cost."""
     study = _Study(config, dataset, store)
     smallest, largest = study.ensembles[0], study.ensembles[-1]
-    generals = study.generals(math.ceil(study.cost(largest) - 0.01))
-    study.train([*generals, *study.ring.values(), study.halved])
+    # Together they have as many classes as the specialists, and at equal epochs the same cost.
+    generals = study.generals(math.ceil(len(largest) * config.size / dataset.num_classes))
+    evens_first = [study.ring[k] for k in sorted(study.ring, key=lambda k: k % 2)]
+    study.train([generals[0], study.rescaled, *evens_first, *generals[1:]])
 
-    sizes = {len(members): members for members in (smallest, largest)}
+    sizes = {len(members): members for members in (smallest, largest) if config.learning_rates}
     rates = dict.fromkeys(_LABELS, config.learning_rates) | {_NORMS: (0.0,)}
     grid = [(way, size, rate) for size in sizes for way in rates for rate in rates[way]]
     study.train(job for way, size, rate in grid for job in study.jobs(sizes[size], way, rate))
@@ -98,16 +103,15 @@ def run(config: Config, dataset: Dataset, store: Store) -> Report:
         },
         generals=[study.merged([general], "mean") for general in generals],
         means=[study.merged(generals[: n + 1], "mean") for n in range(len(generals))],
-        halved=study.merged([study.halved], "mean"),
+        rescaled=study.merged([study.rescaled], "mean"),
         controls=controls,
         trials=trials,
         curves={
             name: [member.outputs(dataset, store)["curve"] for member in members]
             for name, members in {"general networks": generals, "specialists": largest}.items()
         },
-        paper=specialists.PAPER_ERRORS.get(config.data.name),
     )
-    return claim_report.report(findings)
+    return claim_report.report(findings, config.data.name)
 
 
 class _Study:
@@ -121,11 +125,16 @@ class _Study:
         self.ensembles = [[self.ring[k] for k in subset] for subset in subsets]
 
     @property
-    def halved(self) -> Member:
-        """A general network on a schedule of half the length, which shows what more would gain."""
+    def rescaled(self) -> Member:
+        """A general network on another schedule, which shows what the length of training gains.
+
+        At equal epochs it is half as long. At equal steps it has as many epochs as a specialist.
+        """
         full = self.config.recipe
-        half = dataclasses.replace(full, epochs=full.epochs / 2, steps=-(-full.steps // 2))
-        return Member(f"{self.general.name}-halved", self.general.classes, half)
+        steps = full.steps * self.dataset.num_classes // self.config.size
+        recipe = dataclasses.replace(full, epochs=full.epochs / 2, steps=steps)
+        name = f"{self.general.name}-{f'steps-{steps}' if steps else 'halved'}"
+        return Member(name, self.general.classes, recipe)
 
     def generals(self, count: int) -> list[Member]:
         """So many general networks, which differ in their random numbers."""
@@ -220,6 +229,10 @@ CPU = Config(
     steps=60,
     learning_rates=(0.001, 0.003, 0.01),
 )
+# Each specialist has the steps that a general network has above, as in the paper's schedule.
+STEPS = dataclasses.replace(
+    CPU, recipe=dataclasses.replace(CPU.recipe, epochs=0.0, steps=4219), learning_rates=()
+)
 SMOKE = Config(
     dataclasses.replace(specialists.HEADS.data, validation=0.25, per_class=4, size=32),
     Recipe("head", "adamw", 3e-3, 0.05, 8, steps=2),
@@ -232,4 +245,4 @@ SMOKE = Config(
     rules=("m-mean",),
 )
 
-EXPERIMENT = Experiment(run, {"cpu": CPU, "smoke": SMOKE})
+EXPERIMENT = Experiment(run, {"cpu": CPU, "steps": STEPS, "smoke": SMOKE})

@@ -9,6 +9,7 @@ from jaxtyping import Shaped
 
 from ctmc_jax._report.figure import new_figure
 from ctmc_jax._report.table import Table
+from experiments.paper import beside_paper
 from experiments.report import Report, spread
 from experiments.scoring import Scores
 
@@ -54,21 +55,19 @@ class Findings:
         rules: By rule, and then by the number of specialists, in rising order.
         generals: Each general network alone.
         means: The mean of the first one, the first two, and so on.
-        halved: A general network that trained for half as long.
+        rescaled: A general network that trained for less time, or for more.
         controls: By label, and then by the number of specialists.
         trials: Likewise, the validation error at each learning rate.
         curves: For each kind of network, each one's `Member.outputs(...)["curve"]`.
-        paper: The paper's number of specialists, their error, and its general network's.
     """
 
     rules: Mapping[str, Mapping[int, Entry]]
     generals: Sequence[Entry]
     means: Sequence[Entry]
-    halved: Entry
+    rescaled: Entry
     controls: Mapping[str, Mapping[int, Entry]]
     trials: Mapping[str, Mapping[int, Mapping[float, float]]]
     curves: Mapping[str, Sequence[np.ndarray]]
-    paper: tuple[int, float, float] | None
 
     @property
     def general(self) -> Entry:
@@ -78,12 +77,13 @@ class Findings:
         return Entry(1, np.mean([x.wrong for x in runs], axis=0), scores)
 
 
-def report(found: Findings) -> Report:
-    """The findings, laid out."""
-    tables = {"rules": _rules(found), "controls": _controls(found)}
-    tables |= {"contrasts": _contrasts(found), "rates": _rates(found)}
-    if found.paper:
-        tables = {"paper": _beside_paper(found, *found.paper)} | tables
+def report(found: Findings, data: str) -> Report:
+    """The findings on a data set, laid out."""
+    (size, chain), general = max(found.rules["ctmc"].items()), found.general
+    tables = beside_paper(data, size, chain.error, general.error, _difference(chain, general))
+    tables |= {"rules": _rules(found), "controls": _controls(found)}
+    if found.controls:
+        tables |= {"contrasts": _contrasts(found), "rates": _rates(found)}
     measurements = {name: _plain(value) for name, value in vars(found).items()}
     return Report(tables, measurements, {"errors": _errors(found), "curves": _curves(found)})
 
@@ -91,21 +91,6 @@ def report(found: Findings) -> Report:
 def _difference(entry: Entry, other: Entry) -> str:
     gap, half_width = entry.minus(other)
     return "" if entry is other else f"{gap:+z.2f} ± {half_width:.2f}"
-
-
-def _beside_paper(found: Findings, count: int, ctmc: float, general: float) -> Table:
-    (size, ours), theirs = max(found.rules["ctmc"].items()), found.general
-    runs = {
-        "the paper": (count, ctmc, general, f"{ctmc - general:+.2f}"),
-        "here": (size, ours.error, theirs.error, _difference(ours, theirs)),
-    }
-    rows = [
-        [name, str(size), f"{chain:.2f}", f"{one:.2f}", gap, f"{100 * (1 - chain / one):.1f}%"]
-        for name, (size, chain, one, gap) in runs.items()
-        if one > 0
-    ]
-    header = ["", "specialists", "their chain", "one general network", "difference", "gain"]
-    return Table("Top-1 test error in %, beside the paper's", header, rows)
 
 
 def _rules(found: Findings) -> Table:
@@ -129,7 +114,7 @@ def _rules(found: Findings) -> Table:
 
 def _controls(found: Findings) -> Table:
     chain = found.rules["ctmc"]
-    entries = {"one general network, half as long": found.halved}
+    entries = {f"one general network, {found.rescaled.cost:.1f} times as long": found.rescaled}
     entries["one general network"] = found.general
     entries |= dict(_mean(found, count) for count in range(2, len(found.means) + 1))
     for size in min(chain), max(chain):
@@ -201,9 +186,10 @@ def _errors(found: Findings) -> "Figure":
     for rule in ("ctmc", "m-mean", "m-prod"):
         if rule in found.rules:
             draw(found.rules[rule].values(), "o-", f"from scratch, merged by {rule}")
-    for way in (WARM, ALONE, JOINT):
-        draw(found.controls[way].values(), "s", way)
-    for size, warm in found.controls[WARM].items():
+    for way, entries in found.controls.items():
+        if way != NORMS:
+            draw(entries.values(), "s", way)
+    for size, warm in found.controls.get(WARM, {}).items():
         place = (worth * warm.cost, warm.error)
         axes.annotate(f"{size} of them", place, (6, 3), textcoords="offset points", size="small")
     draw([found.general, *found.means[1:]], "k.-", "the mean of general networks")

@@ -72,7 +72,8 @@ class Config:
     watched: int = 0
 
     def __post_init__(self) -> None:
-        specialists.check_further_training(self.start, self.learning_rates)
+        specialists.check_sizes(self.start)
+        specialists.check_rates(self.learning_rates)
         require(self, "steps", self.steps >= 1, "1 or more")
         require(self, "watched", self.watched >= 0, "0 or more")
         mixups = bool(self.mixups) and all(0 <= x < math.inf for x in self.mixups)

@@ -15,12 +15,10 @@ from experiments.data.dataset import Dataset
 from experiments.data.loading import Data
 from experiments.errors import UsageError, require
 from experiments.members import Member, Recipe
-from experiments.report import Report, spread
+from experiments.paper import beside_paper
+from experiments.report import Report
 from experiments.scoring import RULES, Logits, Scoreboard, check_connected
 from experiments.store import Store
-
-# Specialists, their top-1 error under CTMC, and the general classifier's.
-PAPER_ERRORS = {"cifar100": (20, 32.42, 35.51), "ilsvrc": (10, 22.48, 24.542)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,8 +96,10 @@ def run(config: Config, dataset: Dataset, store: Store) -> Report:
             )
 
     tables = board.tables() | {"intervals": intervals}
-    if "ctmc" in board.rules and config.data.name in PAPER_ERRORS:
-        tables["paper"] = _beside_paper(board, *PAPER_ERRORS[config.data.name])
+    if "ctmc" in board.rules:
+        largest = max(ensembles, key=lambda name: len(ensembles[name]))
+        errors = board.errors(largest, "ctmc"), board.general_errors()
+        tables |= beside_paper(config.data.name, len(ensembles[largest]), *errors)
     if weighting:
         tables["noise"] = noise.table(weighting)
     measurements = board.measurements() | {"weighting": weighting}
@@ -121,10 +121,15 @@ def connected_subsets(config: Config, num_classes: int) -> list[list[int]]:
     return subsets
 
 
-def check_further_training(start: Config, learning_rates: Sequence[float]) -> None:
-    """Refuses ensembles that their sizes do not tell apart, and rates that cannot be tried."""
-    sizes = {len(set(subset)) for subset in start.subsets}
-    require(start, "subsets", len(sizes - {1}) == len(start.subsets), "of different sizes over 1")
+def check_sizes(config: Config) -> None:
+    """Refuses ensembles that their sizes do not tell apart."""
+    sizes = {len(set(subset)) for subset in config.subsets}
+    apart = len(sizes - {1}) == len(config.subsets)
+    require(config, "subsets", apart, "of different sizes over 1")
+
+
+def check_rates(learning_rates: Sequence[float]) -> None:
+    """Refuses rates that cannot be tried."""
     if not learning_rates or not all(0 < rate < math.inf for rate in learning_rates):
         raise UsageError(
             f"learning_rates is {learning_rates!r}, but must be one or more positive numbers."
@@ -155,25 +160,6 @@ def _intervals(
         weights=np.ones(len(pool), np.float32),  # The programs for the subsets serve again.
     )
     return cj.comparison_table(compared, f"All {len(pool)} specialists of the first seed")
-
-
-def _beside_paper(board: Scoreboard, count: int, ctmc: float, general: float) -> Table:
-    largest = max(board.ensembles, key=lambda name: len(board.ensembles[name]))
-    runs = {
-        "paper": (count, np.array(ctmc), np.array(general)),
-        "here": (
-            len(board.ensembles[largest]),
-            board.errors(largest, "ctmc"),
-            board.general_errors(),
-        ),
-    }
-    with np.errstate(divide="ignore", invalid="ignore"):
-        rows = [
-            [name, str(size), spread(ours), spread(theirs), spread(100 * (1 - ours / theirs), 1)]
-            for name, (size, ours, theirs) in runs.items()
-        ]
-    header = ["", "specialists", "CTMC", "general", "relative reduction, %"]
-    return Table("Top-1 test error in %, beside the paper's", header, rows)
 
 
 MINIMAL = (0, 5, 10, 15)

@@ -33,7 +33,7 @@ def test_the_controls_cost_what_they_say_and_are_not_trained_twice(blobs, tmp_pa
     assert [x["cost"] for x in found["rules"]["ctmc"].values()] == [1.5, 2]
     assert [x["cost"] for x in found["means"]] == [1, 2]
     assert [x[4]["cost"] for x in found["controls"].values()] == [2, 3, 3, 3]
-    assert found["halved"]["cost"] == 0.5
+    assert found["rescaled"]["cost"] == 0.5
     assert found["generals"][0] == found["means"][0] != found["generals"][1]
     assert [curve[-1][0] for curve in found["curves"]["general networks"]] == [4, 4]
     # Heads have no batch norm, so steps at a rate of 0 leave them as they were.
@@ -50,12 +50,24 @@ def test_the_controls_cost_what_they_say_and_are_not_trained_twice(blobs, tmp_pa
 
 
 @pytest.mark.slow
+def test_at_equal_steps_one_general_network_has_a_specialists_epochs(blobs, tmp_path):
+    recipe = dataclasses.replace(RING.recipe, epochs=0.0, steps=3)
+    config = dataclasses.replace(RING, recipe=recipe, learning_rates=())
+    report = claim.run(config, blobs, Store(tmp_path, config, ""))
+    found = report.measurements
+    assert [x["cost"] for x in found["rules"]["ctmc"].values()] == [3, 4]
+    assert [x["cost"] for x in (found["rescaled"], *found["means"])] == [2, 1, 2]
+    assert {curve[-1][0] for curves in found["curves"].values() for curve in curves} == {3}
+    assert list(report.tables) == ["paper", "rules", "controls"]
+
+
+@pytest.mark.slow
 def test_the_smoke_preset_goes_from_archive_to_table(archives, data_dir, trunk, tmp_path):
     places = ["--archives", archives, "--data-dir", data_dir, "--run", tmp_path]
     command.main(["claim", "--preset", "smoke", "--data.trunk", trunk, *map(str, places)])
     found = json.loads((tmp_path / "results.json").read_text())["measurements"]
     tables = (tmp_path / "tables.md").read_text()
-    assert "| the paper | 20 | 32.42 | 35.51 | -3.09 | 8.7% |" in tables
+    assert "| the paper | 20 | 32.42 | 35.51 | -3.09 | 8.7 |" in tables
     assert f"| ctmc | {found['rules']['ctmc']['2']['top1']:.2f} |" in tables
     assert (tmp_path / "curves.png").read_bytes().startswith(b"\x89PNG")
 
@@ -101,7 +113,7 @@ def test_scoring_resumes_with_the_rules_that_it_lacks(blobs, tmp_path, monkeypat
     ("change", "message"),
     [
         ({"subsets": ((0, 2, 4), (1, 3, 5))}, "of different sizes"),
-        ({"learning_rates": ()}, "one or more positive"),
+        ({"learning_rates": (0.0,)}, "one or more positive"),
         ({"warm_epochs": 0.0}, "must be positive"),
         ({"rules": ("median",)}, "Unknown rule"),
     ],

@@ -38,7 +38,7 @@ def test_the_specialists_smoke_preset_goes_from_archive_to_table_and_is_not_trai
 ):
     tables, measured = run("specialists --preset smoke --no-recipe.checkpoints")
     assert f"| ctmc | {measured['ensembles']['4 even']['ctmc'][0]['top1']:.2f} |" in tables
-    assert "| paper | 20 | 32.42 | 35.51 | 8.7 |" in tables
+    assert "| the paper | 20 | 32.42 | 35.51 | -3.09 | 8.7 |" in tables
     assert "All 4 specialists of the first seed, with 95% paired bootstrap" in tables
     assert "4 even" in capsys.readouterr().out
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
