@@ -92,7 +92,7 @@ def test_the_ilsvrc_ring_goes_from_archives_to_table(run, ilsvrc_archives, guess
     )
     growing = [f"{count} uneven" for count in range(6, 10)]
     assert list(measured["ensembles"]) == ["0,2,4,6,8", "1,3,5,7,9", *growing, "10 even"]
-    assert "| paper | 10 | 22.48 | 24.54 | 8.4 |" in tables
+    assert "| the paper | 10 | 22.48 | 24.54 | -2.06 | 8.4 |" in tables
 
 
 @pytest.mark.slow
