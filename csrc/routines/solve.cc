@@ -3,13 +3,54 @@
 // A row is tried in float32, then in float64, and then in wide numbers, which never fail. What
 // becomes of it depends on its own values alone, never on its neighbours or on the threads.
 #include <algorithm>
+#include <array>
+#include <optional>
+#include <utility>
 
-#include "batch/batch.h"
 #include "batch/interrupts.h"
+#include "batch/threads.h"
 #include "routines/routine.h"
 
 namespace ctmc {
 namespace {
+
+// A routine in one kind of number. Rows wait on it until they fill the lanes.
+template <class Number, class Next = void>
+class Precision {
+ public:
+  // The rows that it cannot solve go to the `next`.
+  Precision(const Job& job, Scratch& scratch, Next* next = nullptr)
+      : job_(job), scratch_(scratch), next_(next) {}
+
+  void add(Index row) {
+    rows_[count_++] = row;
+    if (count_ == kRows<Number>) solve();
+  }
+
+  // Solves the rows that wait, however few.
+  void solve() {
+    const int count = std::exchange(count_, 0);
+    if (count == 0) return;
+    Interrupts::poll();
+    if (!routine_) routine_.emplace(job_, scratch_);
+    std::fill(rows_.begin() + count, rows_.end(), rows_[count - 1]);
+    [[maybe_unused]] const auto failed = !(*routine_)(rows_.data());
+    if constexpr (!std::is_void_v<Next>) {
+      if (!any(failed)) return;
+      for (int r = 0; r < count; r++) {
+        if (lane(failed, r)) next_->add(rows_[r]);
+      }
+    }
+  }
+
+ private:
+  const Job& job_;
+  Scratch& scratch_;
+  Next* next_;
+  std::array<Index, kRows<Number>> rows_{};
+  int count_ = 0;
+  std::optional<AnyRoutine<Number>> routine_;
+};
 
 // Whether a row's first few logits are already so far apart that float32 is likely to underflow.
 bool is_overconfident(const Job& job, Index row) {
@@ -54,9 +95,9 @@ bool solve_rows(const Job& job, const Threads& threads) {
   const bool skips_plain = job.ensemble.hard && job.ensemble.rule == Rule::kCtmc;
   return share_rows(threads, job.rows, kRows<Float>, row_cost(job), [&](Chunks& chunks) {
     Scratch scratch;
-    Precision<AnyRoutine, Wide<Double>> wide(job, scratch);
-    Precision<AnyRoutine, Double, decltype(wide)> doubles(job, scratch, &wide);
-    Precision<AnyRoutine, Float, decltype(doubles)> floats(job, scratch, &doubles);
+    Precision<Wide<Double>> wide(job, scratch);
+    Precision<Double, decltype(wide)> doubles(job, scratch, &wide);
+    Precision<Float, decltype(doubles)> floats(job, scratch, &doubles);
     do {
       for (Index row = chunks.begin(), end = chunks.end(); row < end; row++) {
         if (skips_plain) {
