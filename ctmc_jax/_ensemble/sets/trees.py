@@ -23,7 +23,10 @@ from ctmc_jax._ensemble.layout import Layout
 from ctmc_jax._ensemble.masses import Masses
 from ctmc_jax._ensemble.rules.outcome import Merged
 from ctmc_jax._ensemble.rules.pooling import pool
-from ctmc_jax._linalg import Cost, Executor, Groups, Scaled, accurate, map_rows, masks
+from ctmc_jax._linalg import Cost, Executor, Groups, Scaled, accurate, map_rows, masks, offsets
+
+# A run lighter than this may count as a mask beside the heaviest. The 64 is to spare.
+_LOWEST_LOG_MASS = 64 - masks.RESOLUTION_OF_WEIGHTS
 
 
 class Tree(NamedTuple):
@@ -48,7 +51,7 @@ def tree_of(coverage: Coverage) -> Tree | None:
     sizes = [np.bincount(columns) for _, columns in coverage._entries]
     widths, size = np.array(list(map(len, sizes)), np.int32), np.concatenate(sizes)
     owner, target = np.repeat(np.arange(len(widths)), widths), np.concatenate(coverage._indices)
-    firsts, is_set = size.cumsum() - size, size > 1
+    firsts, is_set = offsets(size)[:-1], size > 1
     below = {frozenset(own.tolist()): k for k, own in enumerate(coverage._indices)}
     sets = {frozenset(target[firsts[c] :][: size[c]].tolist()): c for c in np.flatnonzero(is_set)}
     everything = frozenset(range(coverage.num_classes))
@@ -116,7 +119,7 @@ def _chain_rule(tree: Tree, evidence: Evidence, backend: str) -> tuple[Merged, j
     )
     merged = pool("mean", tree.from_runs, by_run, False, backend)
     valid = merged.prediction[..., None] >= 0
-    off = log_masses < 64 - masks.RESOLUTION_OF_WEIGHTS
+    off = log_masses < _LOWEST_LOG_MASS
     # A start may lie wholly in a run of no mass, which the second call would refuse.
     lost = off if evidence.initial is not None else off & (log_masses > -jnp.inf)
     relevance = jnp.where(valid, accurate.exp(log_relevances), jnp.nan)
