@@ -79,9 +79,14 @@ class Findings:
 
 def report(found: Findings, data: str) -> Report:
     """The findings on a data set, laid out."""
-    (size, chain), general = max(found.rules["ctmc"].items()), found.general
+    chains, general = found.rules["ctmc"], found.general
+    size, chain = max(chains.items())
     tables = beside_paper(data, size, chain.error, general.error, _difference(chain, general))
-    tables |= {"rules": _rules(found), "controls": _controls(found)}
+    tables |= {
+        "gains": _rules(found, "one general network's", dict.fromkeys(chains, general)),
+        "rules": _rules(found, "ctmc's", chains),
+        "controls": _controls(found),
+    }
     if found.controls:
         tables |= {"contrasts": _contrasts(found), "rates": _rates(found)}
     measurements = {name: _plain(value) for name, value in vars(found).items()}
@@ -93,29 +98,25 @@ def _difference(entry: Entry, other: Entry) -> str:
     return "" if entry is other else f"{gap:+z.2f} ± {half_width:.2f}"
 
 
-def _rules(found: Findings) -> Table:
-    chain, general = found.rules["ctmc"], found.general
-
+def _rules(found: Findings, whose: str, baselines: Mapping[int, Entry]) -> Table:
     def cell(entry: Entry, size: int) -> str:
-        gap = _difference(entry, chain[size])
+        gap = _difference(entry, baselines[size])
         return f"{entry.error:.2f} ({gap})" if gap else f"{entry.error:.2f}"
 
     rows = [
         [rule, *(cell(entry, size) for size, entry in entries.items())]
         for rule, entries in found.rules.items()
     ]
-    rows.append(["one general network", *(cell(general, size) for size in chain)])
     return Table(
-        "Top-1 test error in %, and in brackets how far it is above ctmc's",
-        ["rule", *(f"{size} specialists" for size in chain)],
+        f"Top-1 test error in %, and in brackets how far it is above {whose}",
+        ["rule", *(f"{size} specialists" for size in baselines)],
         rows,
     )
 
 
 def _controls(found: Findings) -> Table:
     chain = found.rules["ctmc"]
-    entries = {f"one general network, {found.rescaled.cost:.1f} times as long": found.rescaled}
-    entries["one general network"] = found.general
+    entries = {"one general network": found.general, _rescaled(found): found.rescaled}
     entries |= dict(_mean(found, count) for count in range(2, len(found.means) + 1))
     for size in min(chain), max(chain):
         entries[f"{size} specialists, from scratch"] = chain[size]
@@ -158,6 +159,10 @@ def _mean(found: Findings, count: int) -> tuple[str, Entry]:
     return f"the mean of {count} general networks", found.means[count - 1]
 
 
+def _rescaled(found: Findings) -> str:
+    return f"one general network, {found.rescaled.cost:.1f} times as long"
+
+
 def _rates(found: Findings) -> Table:
     def cells(errors: Mapping[float, float]) -> list[str]:
         best = min(errors, key=errors.__getitem__)
@@ -193,6 +198,7 @@ def _errors(found: Findings) -> "Figure":
         place = (worth * warm.cost, warm.error)
         axes.annotate(f"{size} of them", place, (6, 3), textcoords="offset points", size="small")
     draw([found.general, *found.means[1:]], "k.-", "the mean of general networks")
+    draw([found.rescaled], "k*", _rescaled(found))
     axes.axhline(found.general.error, color="k", linestyle="--", label="one general network")
     axes.set(xlabel="specialists, or their worth in training", ylabel="top-1 test error, %")
     axes.set_xticks(list(chain))

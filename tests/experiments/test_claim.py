@@ -58,7 +58,7 @@ def test_at_equal_steps_one_general_network_has_a_specialists_epochs(blobs, tmp_
     assert [x["cost"] for x in found["rules"]["ctmc"].values()] == [3, 4]
     assert [x["cost"] for x in (found["rescaled"], *found["means"])] == [2, 1, 2]
     assert {curve[-1][0] for curves in found["curves"].values() for curve in curves} == {3}
-    assert list(report.tables) == ["paper", "rules", "controls"]
+    assert list(report.tables) == ["paper", "gains", "rules", "controls"]
 
 
 @pytest.mark.slow
@@ -77,6 +77,23 @@ def test_a_difference_has_the_interval_of_paired_proportions():
     first, second = np.repeat([[1, 0, 1, 0], [0, 1, 1, 0]], [300, 100, 4000, 5600], axis=1) == 1
     wald = 1.96 * np.sqrt(300 + 100 - (300 - 100) ** 2 / 10_000) / 100
     assert Entry(1, first, {}).minus(Entry(1, second, {})) == pytest.approx((2, wald), rel=1e-3)
+
+
+def test_each_rule_is_paired_with_the_average_general_network_and_with_the_chain():
+    def entry(*wrong):
+        return Entry(1, np.array(wrong), {"top1": 25 * sum(wrong), "top5": 0, "log_loss": 0})
+
+    generals = [entry(1, 1, 0, 0), entry(1, 1, 1, 1)]
+    rules = {"ctmc": {4: entry(1, 0, 0, 0)}, "vote": {4: entry(1, 1, 1, 1)}}
+    curves = {"specialists": [np.ones((1, 3))]}
+    found = claim_report.Findings(rules, generals, generals, generals[0], {}, {}, curves)
+    tables = claim_report.report(found, "mnist").tables
+    # By image, the chain is 0, 100, 50 and 50 points ahead: 1.96 √(5000 / 3) / √4 = 40.01.
+    assert tables["gains"].rows == [
+        ["ctmc", "25.00 (-50.00 ± 40.01)"],
+        ["vote", "100.00 (+25.00 ± 28.29)"],
+    ]
+    assert tables["rules"].rows == [["ctmc", "25.00"], ["vote", "100.00 (+75.00 ± 49.00)"]]
 
 
 def test_two_runners_of_one_folder_compute_each_thing_once(tmp_path):
