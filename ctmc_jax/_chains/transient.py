@@ -46,7 +46,7 @@ def transient(
     On a CPU, a sparse chain of over 64 states stays sparse where that is cheaper, and then all its
     times share one run. Past 1,000 states, that has two limits. Once the largest rate out of a
     state times t passes 10,000, the promise is only that the errors sum to less than 1e-8. And a
-    probability below 1e-280 may be inexact or 0 at those times, and where finding it would take
+    probability below 1e-280 may be inexact or 0 past that point, or where finding it would take
     over 3e8 operations.
 
     Args:
